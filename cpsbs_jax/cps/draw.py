@@ -1,0 +1,68 @@
+"""An exact draw from a head-and-tail design."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cpsbs_jax.arrays import takes_first, uniform
+from cpsbs_jax.cps import tree
+from cpsbs_jax.cps.design import Design
+from cpsbs_jax.cps.table import reverse_sequential
+
+EMPTY = -1
+FAILED = -2
+
+
+def draw(key: Array, design: Design) -> Array:
+    """k distinct indices, then EMPTY where fewer are possible; all FAILED after a NaN."""
+    k = design.table.shape[1] - 1
+    tail_key, head_key = jax.random.split(key)
+    tail_index, from_tail, accepted = _draw_tail(tail_key, design, k)
+    from_head = reverse_sequential(
+        head_key, design.head_log_odds, design.table, design.count - from_tail.sum()
+    )
+    taken = jnp.concatenate([from_head, from_tail])
+    places = jnp.nonzero(taken, size=k)[0]
+    index = jnp.concatenate([design.head_index, tail_index])[places]
+    index = jnp.where(jnp.arange(k) < design.count, index, EMPTY)
+    return jnp.where(accepted & (taken.sum() == design.count), index, FAILED)
+
+
+def _draw_tail(key: Array, design: Design, k: int) -> tuple[Array, Array, Array]:
+    """The tail's part of the set, as indices, a mask of those taken, and whether it succeeded.
+
+    Every tail item flips its coin, and m successes are kept with probability R(k−m) / max R,
+    where R is the head's last row. That is the conditioning on k successes in all.
+    """
+    tail, chances = design.tail, design.table[-1]
+    forest = tree.plant(tail.mass[None])
+    chances = jnp.where(jnp.arange(k + 1) <= design.count, chances, 0)
+    rate = jnp.exp(tail.log_sum)
+    # The rate is at most 8k/7, so more points than this leave over k distinct ones.
+    room = 2 * k + 16 if tail.mass.size > design.head_index.size else 1
+    # A trial succeeds with probability about 1/√(2πk) or more.
+    max_trials = 200 * math.isqrt(k) + 200
+
+    def trial(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        number = state[0]
+        keys = jax.random.split(jax.random.fold_in(key, number), 4)
+        arrived = jnp.cumsum(-jnp.log1p(-uniform(keys[0], (room,)))) < rate
+        index = tree.draw(keys[1], forest, jnp.zeros(room, jnp.int32))
+        # Thinning from rate w to log(1+w) hits an item with probability w/(1+w): its coin.
+        odds = tail.mass[index] * jnp.exp(jnp.minimum(tail.log_scale, 0.0))
+        hit = arrived & (uniform(keys[2], (room,)) * odds <= jnp.log1p(odds))
+        index = jnp.sort(jnp.where(hit, index, EMPTY))
+        taken = jnp.diff(index, prepend=EMPTY) > 0
+        left = design.count - taken.sum()
+        chance = jnp.where((left >= 0) & ~arrived[-1], chances[left], 0)
+        accepted = takes_first(uniform(keys[3]), chance, chances.max() - chance)
+        return number + 1, index, taken, accepted
+
+    sound = ~jnp.isnan(chances.sum() + tail.total)
+    start = (jnp.int32(0), jnp.zeros(room, jnp.int32), jnp.zeros(room, bool), jnp.bool_(False))
+    _, index, taken, accepted = lax.while_loop(
+        lambda state: sound & ~state[3] & (state[0] < max_trials), trial, start
+    )
+    return index, taken, accepted
