@@ -25,10 +25,14 @@ class Design(NamedTuple):
     table: Array  # [H+1, k+1], of the head alone
     tail: tails.Tail  # tilted
     centre: Array
-    shift: Array  # tilted log w = (log w − centre) + shift
+    shift: Array
     smaller_sets: Array  # [TERMS]: Z_(count−1−j) / Z_count, tilted
     log_chance: Array  # log Z of the tilted weights, over ∏(1+w) of the head
     log_partition: Array
+
+    def tilted(self, log_weights: Array) -> Array:
+        """Log-weights on the coins' scale. Centring first keeps a large offset from rounding."""
+        return (jnp.minimum(log_weights, HUGE) - self.centre) + self.shift
 
 
 def build(log_weights: Array, k: int) -> Design:
@@ -107,15 +111,15 @@ def _tilt(head: Array, tail: tails.Tail, count: Array) -> Array:
     return lax.fori_loop(0, 14, halve, (-reach, reach))[0]
 
 
-def tail_log_inclusion(design: Design, log_weights: Array) -> Array:
-    """log π of tail items with these log-weights: log w + log Σ_j (−w)^j·Z_(k−1−j)/Z_k."""
-    log_odds = jnp.minimum((log_weights - design.centre) + design.shift, -1.0)
+def tail_log_inclusion(design: Design, log_odds: Array) -> Array:
+    """log π of tail items with tilted log-weights: log w + log Σ_j (−w)^j·Z_(k−1−j)/Z_k."""
+    log_odds = jnp.minimum(log_odds, -1.0)
     series = jnp.polyval(design.smaller_sets[::-1], -jnp.exp(log_odds))
     return log_odds + jnp.log(jnp.where(design.takes_all, 1, series))
 
 
-def log_inclusion_at(design: Design, index: Array, log_weights: Array) -> Array:
-    """log π [M] of the items `index` [M], whose log-weights are given."""
+def log_inclusion_at(design: Design, index: Array, log_odds: Array) -> Array:
+    """log π [M] of the items `index` [M], whose tilted log-weights matter if they are in the tail."""
     matches = index[:, None] == design.head_index
     in_head = design.head_log_inclusion[matches.argmax(axis=1)]
-    return jnp.where(matches.any(axis=1), in_head, tail_log_inclusion(design, log_weights))
+    return jnp.where(matches.any(axis=1), in_head, tail_log_inclusion(design, log_odds))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cpsbs_jax.arrays import takes_first, uniform
+from cpsbs_jax.arrays import largest, takes_first, uniform
 from cpsbs_jax.cps import tree
 from cpsbs_jax.cps.design import Design
 from cpsbs_jax.cps.table import reverse_sequential
@@ -24,7 +24,7 @@ def draw(key: Array, design: Design) -> Array:
         head_key, design.head_log_odds, design.table, design.count - from_tail.sum()
     )
     taken = jnp.concatenate([from_head, from_tail])
-    places = jnp.nonzero(taken, size=k)[0]
+    places = largest(taken.astype(jnp.float32), k)[1]
     index = jnp.concatenate([design.head_index, tail_index])[places]
     index = jnp.where(jnp.arange(k) < design.count, index, EMPTY)
     return jnp.where(accepted & (taken.sum() == design.count), index, FAILED)
@@ -37,30 +37,32 @@ def _draw_tail(key: Array, design: Design, k: int) -> tuple[Array, Array, Array]
     where R is the head's last row. That is the conditioning on k successes in all.
     """
     tail, chances = design.tail, design.table[-1]
+    sound = ~jnp.isnan(chances.sum() + tail.total)
+    if tail.mass.size <= design.head_index.size:
+        return jnp.zeros(0, jnp.int32), jnp.zeros(0, bool), sound
     forest = tree.plant(tail.mass[None])
     chances = jnp.where(jnp.arange(k + 1) <= design.count, chances, 0)
     rate = jnp.exp(tail.log_sum)
     # The rate is at most 8k/7, so more points than this leave over k distinct ones.
-    room = 2 * k + 16 if tail.mass.size > design.head_index.size else 1
+    room = 2 * k + 16
     # A trial succeeds with probability about 1/√(2πk) or more.
     max_trials = 200 * math.isqrt(k) + 200
 
     def trial(state: tuple[Array, ...]) -> tuple[Array, ...]:
         number = state[0]
-        keys = jax.random.split(jax.random.fold_in(key, number), 4)
-        arrived = jnp.cumsum(-jnp.log1p(-uniform(keys[0], (room,)))) < rate
-        index = tree.draw(keys[1], forest, jnp.zeros(room, jnp.int32))
+        u = uniform(jax.random.fold_in(key, number), (3 + forest.depth, room))
+        arrived = jnp.cumsum(-jnp.log1p(-u[0])) < rate
+        index = tree.draw(u[3:], forest, jnp.zeros(room, jnp.int32))
         # Thinning from rate w to log(1+w) hits an item with probability w/(1+w): its coin.
         odds = tail.mass[index] * jnp.exp(jnp.minimum(tail.log_scale, 0.0))
-        hit = arrived & (uniform(keys[2], (room,)) * odds <= jnp.log1p(odds))
+        hit = arrived & (u[1] * odds <= jnp.log1p(odds))
         index = jnp.sort(jnp.where(hit, index, EMPTY))
         taken = jnp.diff(index, prepend=EMPTY) > 0
         left = design.count - taken.sum()
         chance = jnp.where((left >= 0) & ~arrived[-1], chances[left], 0)
-        accepted = takes_first(uniform(keys[3]), chance, chances.max() - chance)
+        accepted = takes_first(u[2, 0], chance, chances.max() - chance)
         return number + 1, index, taken, accepted
 
-    sound = ~jnp.isnan(chances.sum() + tail.total)
     start = (jnp.int32(0), jnp.zeros(room, jnp.int32), jnp.zeros(room, bool), jnp.bool_(False))
     _, index, taken, accepted = lax.while_loop(
         lambda state: sound & ~state[3] & (state[0] < max_trials), trial, start

@@ -59,7 +59,8 @@ def spread(key: Array, forest: tree.Forest, rows: Array, rank: Array, count: Arr
             jnp.where(goes_left, to_left, count - to_left),
         )
 
-    leaf, (rank, _) = tree.descend(key, forest, rows, (rank, count), divide)
-    mass = forest.leaves.reshape(len(forest.leaves), -1)
+    uniforms = uniform(key, (forest.depth, rows.size))
+    leaf, (rank, _) = tree.descend(uniforms, forest, rows, (rank, count), divide)
+    mass = forest.tiers[-1].reshape(len(forest.tiers[-1]), -1)
     fits = (rank == 0) & (mass.at[rows, leaf].get(mode="fill", fill_value=0) > 0)
     return jnp.where(fits, leaf, -1)

@@ -1,6 +1,5 @@
 """Inclusion probabilities in proportion to size, and conditional Poisson weights that meet them."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -54,7 +53,8 @@ def fit(log_targets: Array, head_index: Array, tail: Tail, k: int, rounds: int) 
         miss = goal - log_odds(design.head_log_inclusion, CERTAIN)
         head = weights[0] + DAMPING * jnp.where(settled | design.takes_all, 0, miss)
         member = jnp.log(jnp.maximum(typical, 1e-20))
-        tail_miss = member - designs.tail_log_inclusion(design, member + weights[1] - tail.log_scale)
+        tilted = member + design.tail.log_scale - tail.log_scale
+        tail_miss = member - designs.tail_log_inclusion(design, tilted)
         return (head, weights[1] + DAMPING * jnp.where(design.takes_all, 0, tail_miss)), None
 
-    return design_for(jax.lax.scan(improve, (goal, tail_goal), length=rounds)[0])
+    return design_for(lax.scan(improve, (goal, tail_goal), length=rounds)[0])

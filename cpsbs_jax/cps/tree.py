@@ -3,71 +3,78 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from cpsbs_jax.arrays import BLOCK, blocks, takes_first, uniform
+from cpsbs_jax.arrays import blocks, takes_first
 
 # (state, left masses [D], right masses [D], fresh uniforms [D]) -> goes left [D], state
 Turn = Callable[[Any, Array, Array, Array], tuple[Array, Any]]
 
+_LEVELS_PER_TIER = 8
+
 
 class Forest(NamedTuple):
-    """One tree for each row of masses. Nodes below a block are summed only when it is visited."""
+    """One tree for each row of masses. Only every few levels are stored; a walk sums the rest."""
 
-    leaves: Array  # [rows, blocks, block size]
-    crowns: Array  # [rows, nodes]: heaps over the blocks
+    tiers: tuple[Array, ...]  # [rows, nodes, children], from the root down to the leaves
 
     @property
     def totals(self) -> Array:
-        return self.crowns[:, 1]
+        return self.tiers[0].sum(axis=(1, 2))
+
+    @property
+    def depth(self) -> int:
+        return sum(tier.shape[2].bit_length() - 1 for tier in self.tiers)
 
 
 def plant(masses: Array) -> Forest:
     """The trees over masses [rows, N]."""
-    leaves = blocks(masses, min(BLOCK, _power_of_two(masses.shape[1])), 0.0)
-    return Forest(leaves, _heap(leaves.sum(axis=2)))
+    levels = max((masses.shape[1] - 1).bit_length(), 1)
+    tiers = []
+    for tiers_left in range(-(-levels // _LEVELS_PER_TIER), 0, -1):
+        tiers.append(blocks(masses, 2 ** (levels // tiers_left), 0.0))
+        masses = tiers[-1].sum(axis=2)
+        levels -= levels // tiers_left
+    return Forest(tuple(reversed(tiers)))
 
 
-def descend(key: Array, forest: Forest, rows: Array, state: Any, turn: Turn) -> tuple[Array, Any]:
-    """Sends D walkers down the trees `rows` [D]; returns their leaves [D] and the last state."""
-    crown_key, block_key = jax.random.split(key)
-    block, state = _walk(crown_key, forest.crowns, rows, state, turn)
-    heaps = _heap(forest.leaves[rows, block])
-    place, state = _walk(block_key, heaps, jnp.arange(rows.size), state, turn)
-    return block * forest.leaves.shape[2] + place, state
+def descend(
+    uniforms: Array, forest: Forest, rows: Array, state: Any, turn: Turn
+) -> tuple[Array, Any]:
+    """Sends D walkers down the trees `rows` [D], with uniforms [depth, D]; returns their leaves."""
+    node = jnp.zeros_like(rows)
+    for tier in forest.tiers:
+        width = tier.shape[2]
+        mine, uniforms = jnp.split(uniforms, [width.bit_length() - 1])
+        child, state = _walk(mine, tier[rows, node], state, turn)
+        node = node * width + child
+    return node, state
 
 
-def draw(key: Array, forest: Forest, rows: Array) -> Array:
+def draw(uniforms: Array, forest: Forest, rows: Array) -> Array:
     """Independent leaves [D] of the trees `rows` [D], each in proportion to its mass."""
 
     def by_share(state: None, left: Array, right: Array, u: Array) -> tuple[Array, None]:
         return takes_first(u, left, right) | (right == 0), state
 
-    return descend(key, forest, rows, None, by_share)[0]
+    return descend(uniforms, forest, rows, None, by_share)[0]
 
 
-def _power_of_two(n: int) -> int:
-    return 1 << (n - 1).bit_length()
-
-
-def _heap(leaves: Array) -> Array:
-    """[rows, n] -> [rows, 2·2^⌈log n⌉], where node i is the sum of nodes 2i and 2i+1."""
-    levels = [blocks(leaves, _power_of_two(leaves.shape[1]), 0.0)[:, 0]]
-    while levels[-1].shape[1] > 1:
-        levels.append(levels[-1].reshape(len(leaves), -1, 2).sum(axis=2))
-    return jnp.concatenate([levels[-1], *reversed(levels)], axis=1)
-
-
-def _walk(key: Array, heaps: Array, rows: Array, state: Any, turn: Turn) -> tuple[Array, Any]:
-    width = heaps.shape[1] // 2
+def _walk(uniforms: Array, children: Array, state: Any, turn: Turn) -> tuple[Array, Any]:
+    """Each walker's choice [D] among its children [D, width]."""
+    walkers, width = children.shape
+    # In heap order, node i is above nodes 2i and 2i+1; one product sums them all.
+    ancestors = (np.arange(width, 2 * width)[:, None] >> np.arange(width.bit_length()))[..., None]
+    below = (ancestors == np.arange(2 * width)).any(axis=1).astype(np.float32)
+    pairs = jnp.matmul(children, below, precision="highest").reshape(walkers, width, 2)
 
     def level(carry: tuple[Array, Any], u: Array) -> tuple[tuple[Array, Any], None]:
         node, state = carry
-        left, state = turn(state, heaps[rows, 2 * node], heaps[rows, 2 * node + 1], u)
+        pair = pairs[jnp.arange(walkers), node]
+        left, state = turn(state, pair[:, 0], pair[:, 1], u)
         return (2 * node + ~left, state), None
 
-    uniforms = uniform(key, (width.bit_length() - 1, rows.size))
-    (node, state), _ = lax.scan(level, (jnp.ones_like(rows), state), uniforms)
+    (node, state), _ = lax.scan(level, (jnp.ones(walkers, jnp.int32), state), uniforms)
     return node - width, state

@@ -74,12 +74,12 @@ def _set_log_prob(log_weights: Array, index: Array) -> Array:
     # On the tilted coins no term is large, whatever the weights' common offset.
     design = designs.build(log_weights, index.size)
     taken = index >= 0
-    members = jnp.minimum(log_weights, designs.HUGE).at[index].get(mode="fill", fill_value=-jnp.inf)
+    members = design.tilted(log_weights).at[index].get(mode="fill", fill_value=-jnp.inf)
     matches = (index[:, None] == design.head_index) & (design.head_log_odds > -jnp.inf)
     signs = jnp.where(matches.any(axis=0), 1, -1)
     in_tail = taken & ~matches.any(axis=1)
     log_prob = jax.nn.log_sigmoid(signs * design.head_log_odds).sum() - design.log_chance
-    log_prob += jnp.where(in_tail, (members - design.centre) + design.shift, 0).sum()
+    log_prob += jnp.where(in_tail, members, 0).sum()
     is_set = (taken.sum() == design.count) & ~(taken[1:] & (jnp.diff(index) == 0)).any()
     return _spread_nan(log_weights, jnp.where(is_set, jnp.minimum(log_prob, 0), -jnp.inf))
 
@@ -97,7 +97,7 @@ def _log_inclusion(log_weights: Array, k: int) -> Array:
         return jnp.full_like(log_weights, -jnp.inf)
     design = designs.build(log_weights, k)
     size = min(log_weights.size, design.head_index.size)
-    log_inclusion = designs.tail_log_inclusion(design, jnp.minimum(log_weights, designs.HUGE))
+    log_inclusion = designs.tail_log_inclusion(design, design.tilted(log_weights))
     log_inclusion = log_inclusion.at[design.head_index[:size]].set(design.head_log_inclusion[:size])
     return _spread_nan(log_weights, log_inclusion)
 

@@ -1,0 +1,73 @@
+"""Attention as partial softmaxes that merge, so that keys can come in pieces and never be joined."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+
+class Memory(NamedTuple):
+    """What can be attended to."""
+
+    keys: Array
+    values: Array
+
+
+class Partial(NamedTuple):
+    """Attention over some of the keys, for queries [n, heads]."""
+
+    peak: Array  # the largest score
+    total: Array  # Σ exp(score − peak)
+    values: Array  # Σ exp(score − peak)·value, [n, heads, d]
+
+    def merge(self, other: "Partial") -> "Partial":
+        peak = jnp.maximum(self.peak, other.peak)
+        mine, theirs = jnp.exp(self.peak - peak), jnp.exp(other.peak - peak)
+        values = self.values * mine[..., None] + other.values * theirs[..., None]
+        return Partial(peak, self.total * mine + other.total * theirs, values)
+
+    def result(self) -> Array:
+        return self.values / self.total[..., None]
+
+
+def attend(queries: Array, memory: Memory, bias: Array, precision: str) -> tuple[Partial, Array]:
+    """Queries [n, heads, d] on memory by head, with a bias that broadcasts to [n, heads, s].
+
+    The bias is −inf at hidden keys, and leaves at least one. Also returns exp(score − peak).
+    """
+    n, heads, size = queries.shape
+    grouped = queries.reshape(n, len(memory.keys), -1, size)
+    scores = lax.dot_general(grouped, memory.keys, (((3,), (1,)), ((1,), (0,))), precision)
+    scores = scores.swapaxes(0, 1).reshape(n, heads, -1) + bias
+    peak = lax.stop_gradient(scores.max(axis=-1))
+    shares = jnp.exp(scores - peak[..., None])
+    grouped = shares.reshape(*grouped.shape[:3], -1).swapaxes(0, 1)
+    values = lax.dot_general(grouped, memory.values, (((3,), (1,)), ((0,), (0,))), precision)
+    return Partial(peak, shares.sum(axis=-1), values.swapaxes(0, 1).reshape(n, heads, size)), shares
+
+
+def by_head(memory: Memory) -> Memory:
+    """Keys and values [s, kv_heads, d] as [kv_heads, d, s] and [kv_heads, s, d], for `attend`."""
+    return Memory(memory.keys.transpose(1, 2, 0), memory.values.swapaxes(0, 1))
+
+
+def rotate(x: Array, positions: Array, theta: float) -> Array:
+    """Rotary positions on x [n, heads, d], pairing the two halves of d."""
+    half = x.shape[-1] // 2
+    angles = positions[:, None, None] * np.float32(theta ** (-np.arange(half) / half))
+    cos, sin, first, second = jnp.cos(angles), jnp.sin(angles), x[..., :half], x[..., half:]
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def relative_bucket(offset: Array, buckets: int, reach: int, both_ways: bool) -> Array:
+    """T5's bucket for offset = key position − query position: exact nearby, then logarithmic."""
+    side = buckets // 2 if both_ways else buckets
+    exact = side // 2
+    distance = np.arange(reach + 1)
+    growth = np.log(np.maximum(distance, 1) / exact) / np.log(reach / exact)
+    far = np.minimum(exact + (growth * (side - exact) + 1e-6).astype(int), side - 1)
+    table = jnp.asarray(np.where(distance < exact, distance, far))
+    if both_ways:
+        return table[jnp.minimum(jnp.abs(offset), reach)] + side * (offset > 0)
+    return table[jnp.clip(-offset, 0, reach)]

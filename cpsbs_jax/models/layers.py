@@ -1,0 +1,148 @@
+"""The Flax layers that T5, GPT-2 and the Llama family share."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cpsbs_jax.models.attention import Memory
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_new": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+}
+
+# (the layer's own data, queries [n, heads, d], their keys and values)
+# -> what was read [n, heads, d], what the layer keeps
+Attend = Callable[[Any, Array, Memory], tuple[Array, Any]]
+# (the layer's own data, queries [n, heads, d]) -> what was read, where it looked
+CrossAttend = Callable[[Any, Array], tuple[Array, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """The sizes and variants of a pre-norm Transformer layer."""
+
+    width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    hidden: int
+    activation: str = "relu"
+    gated: bool = False
+    centred_norm: bool = False  # LayerNorm; otherwise RMSNorm
+    norm_epsilon: float = 1e-6
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    precision: str = "highest"
+
+    def norm(self, name: str | None = None) -> nn.Module:
+        if self.centred_norm:
+            return nn.LayerNorm(self.norm_epsilon, use_fast_variance=False, name=name)
+        return nn.RMSNorm(self.norm_epsilon, name=name)
+
+
+def project(kernel: Array, x: Array, precision: str) -> Array:
+    """x [n, in] times kernel [out, in], summed in float32 whatever the kernel's type."""
+    # With the weights on the left, the CPU does not repack them: twice as fast on a few rows.
+    product = lax.dot_general(
+        kernel,
+        x.astype(kernel.dtype),
+        (((1,), (1,)), ((), ())),
+        precision=precision,
+        preferred_element_type=jnp.float32,
+    )
+    return product.T
+
+
+class Linear(nn.Module):
+    features: int
+    precision: str
+    use_bias: bool = False
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        start = nn.initializers.lecun_normal(in_axis=1, out_axis=0)
+        y = project(self.param("kernel", start, (self.features, x.shape[-1])), x, self.precision)
+        return y + self.param("bias", nn.initializers.zeros, self.features) if self.use_bias else y
+
+
+class Block(nn.Module):
+    """One layer on x [n, width]. The caller does the attending, so it alone knows of caches."""
+
+    shape: Shape
+
+    @nn.compact
+    def __call__(
+        self, x: Array, data: Any, attend: Attend, cross: CrossAttend | None
+    ) -> tuple[Array, tuple]:
+        shape, n = self.shape, len(x)
+
+        def linear(name: str, features: int, bias: bool, x: Array) -> Array:
+            return Linear(features, shape.precision, bias, name=name)(x.reshape(n, -1))
+
+        all_heads = shape.heads + 2 * shape.kv_heads
+        normed = shape.norm("attention_norm")(x)
+        qkv = linear("qkv", all_heads * shape.head_size, shape.qkv_bias, normed)
+        cuts = [shape.heads, shape.heads + shape.kv_heads]
+        queries, keys, values = jnp.split(qkv.reshape(n, all_heads, -1), cuts, axis=1)
+        read, kept = attend(data, queries, Memory(keys, values))
+        x += linear("attention_out", shape.width, shape.output_bias, read)
+        looked = None
+        if cross is not None:
+            normed = shape.norm("cross_norm")(x)
+            queries = linear("cross_query", shape.heads * shape.head_size, False, normed)
+            read, looked = cross(data, queries.reshape(n, shape.heads, -1))
+            x += linear("cross_out", shape.width, False, read)
+        normed = shape.norm("mlp_norm")(x)
+        up = linear("mlp_in", shape.hidden * (1 + shape.gated), shape.mlp_bias, normed)
+        hidden = ACTIVATIONS[shape.activation](up[:, : shape.hidden])
+        if shape.gated:
+            hidden *= up[:, shape.hidden :]
+        return x + linear("mlp_out", shape.width, shape.mlp_bias, hidden), (kept, looked)
+
+
+def init_stack(key: Array, shape: Shape, layers: int, crossed: bool) -> Any:
+    """Random parameters for `run_stack`."""
+    x = jnp.zeros((1, shape.width))
+
+    def echo(data: None, queries: Array, *_: Memory) -> tuple[Array, None]:
+        return queries, None
+
+    params = {"norm": shape.norm().init(key, x)["params"]}
+    for layer, layer_key in enumerate(jax.random.split(key, layers)):
+        block = Block(shape).init(layer_key, x, None, echo, echo if crossed else None)
+        params[f"layer_{layer}"] = block["params"]
+    return params
+
+
+def run_stack(
+    shape: Shape,
+    params: Any,
+    x: Array,
+    data: Sequence[Any],
+    attend: Attend,
+    cross: CrossAttend | None = None,
+) -> tuple[Array, tuple, tuple]:
+    """A block for each item of `data`, then a norm; also what each block's two attentions gave."""
+
+    @jax.jit  # so that the block is traced once, however many layers there are
+    def block(params: Any, x: Array, data: Any) -> Any:
+        return Block(shape).apply({"params": params}, x, data, attend, cross)
+
+    extras = []
+    for layer, layer_data in enumerate(data):
+        x, extra = block(params[f"layer_{layer}"], x, layer_data)
+        extras.append(extra)
+    kept, looked = zip(*extras, strict=True)
+    normed: Any = shape.norm().apply({"params": params["norm"]}, x)
+    return normed, kept, looked

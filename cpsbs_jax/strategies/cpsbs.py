@@ -1,0 +1,99 @@
+"""Conditional Poisson stochastic beam search (Meister et al. 2021), and its hindsight proposal."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from cpsbs_jax.arrays import largest, nucleus_floor
+from cpsbs_jax.cps import design as designs
+from cpsbs_jax.cps.draw import draw
+from cpsbs_jax.cps.targets import log_odds
+from cpsbs_jax.strategies.candidates import choose, flatten, pick
+from cpsbs_jax.types import Choice, Hypotheses, Strategy
+
+# A prefix whose probability rounds to 1 gets these log-odds, in the draw and in π alike.
+_MAX_LOG_ODDS = 69.0
+
+
+class CPSBS(Strategy):
+    """Each beam is a conditional Poisson sample with w = (p/(1−p))^(1/weight_temperature): (3–5).
+
+    The weight of a result is p(y) / ∏_t π_t(y≤t) along its own run. `keep_mass` is the paper's
+    truncation to the candidates that hold that share of the step's mass, and biases estimates.
+    """
+
+    weight_temperature: Array | float = 1.0
+    keep_mass: Array | float | None = None
+
+    @property
+    def unbiased(self) -> bool:
+        return self.keep_mass is None
+
+    def init(self, key: Array) -> Any:
+        return jnp.float32(0)
+
+    def select(
+        self, key: Array, state: Any, hypotheses: Hypotheses, log_probs: Array
+    ) -> tuple[Choice, Any]:
+        log_weights, dropped = self.weigh(hypotheses, log_probs)
+        design = designs.build(log_weights, self.k)
+        index = draw(key, design)
+        log_inclusion = designs.log_inclusion_at(design, index, design.tilted(log_weights[index]))
+        log_weight = pick(hypotheses.log_weight, log_probs, index) - log_inclusion
+        return choose(index, log_probs, log_weight), state + dropped
+
+    def report(self, state: Any) -> dict[str, Array]:
+        return {} if self.keep_mass is None else {"dropped_mass": state}
+
+    def weigh(self, hypotheses: Hypotheses, log_probs: Array) -> tuple[Array, Array]:
+        """The candidates' log-weights [K·V], and an estimate of the probability that was cut."""
+        log_prob = flatten(hypotheses.log_prob, log_probs)
+        log_weights = log_odds(log_prob, _MAX_LOG_ODDS) / self.weight_temperature
+        if self.keep_mass is None:
+            return log_weights, jnp.float32(0)
+        best = largest(log_prob, self.k)[0]
+        mass = jnp.exp(log_prob - best[0])
+        kept = (mass >= nucleus_floor(mass, self.keep_mass)) | (log_prob >= best[-1])
+        dropped = jnp.where(kept, 0, jnp.exp(flatten(hypotheses.log_weight, log_probs))).sum()
+        return jnp.where(kept, log_weights, -jnp.inf), dropped
+
+
+class _Forced(NamedTuple):
+    tokens: Array  # [T]
+    slot: Array
+    log_inclusion: Array
+
+
+class Hindsight(CPSBS):
+    """The proposal (14): CPSBS given that every beam holds the prefix of one sequence.
+
+    `decode` takes that sequence as `given` [B, R, T], and reports ∏_t π_t of (15) and (17), from
+    the unforced weights, as "log_inclusion". The results carry no estimator weights.
+    """
+
+    weighted = False
+
+    @property
+    def unbiased(self) -> bool:
+        return False
+
+    def init(self, key: Array, tokens: Array) -> _Forced:  # type: ignore[override]
+        return _Forced(tokens, jnp.int32(0), jnp.float32(0))
+
+    def select(
+        self, key: Array, state: _Forced, hypotheses: Hypotheses, log_probs: Array
+    ) -> tuple[Choice, _Forced]:
+        token = jnp.where(hypotheses.finished[state.slot], 0, state.tokens[hypotheses.step])
+        forced = state.slot * log_probs.shape[1] + token
+        log_weights = self.weigh(hypotheses, log_probs)[0]
+        design = designs.build(log_weights, self.k)
+        tilted = design.tilted(log_weights[forced])
+        log_inclusion = designs.log_inclusion_at(design, forced[None], tilted[None])[0]
+        log_inclusion = jnp.where(log_weights[forced] > -jnp.inf, log_inclusion, -jnp.inf)
+        index = draw(key, designs.build(log_weights.at[forced].set(jnp.inf), self.k))
+        state = _Forced(state.tokens, jnp.argmax(index == forced), state.log_inclusion + log_inclusion)
+        return choose(index, log_probs, jnp.zeros(self.k)), state
+
+    def report(self, state: _Forced) -> dict[str, Array]:
+        return {"log_inclusion": state.log_inclusion}

@@ -1,0 +1,56 @@
+"""Ordered pivotal beams on the running estimator weight."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from cpsbs_jax.arrays import largest
+from cpsbs_jax.cps import targets, tree
+from cpsbs_jax.cps.draw import EMPTY
+from cpsbs_jax.cps.pivotal import round_in_order, spread
+from cpsbs_jax.cps.tail import head_size, split_off
+from cpsbs_jax.strategies.candidates import choose, flatten, pick
+from cpsbs_jax.types import Choice, Hypotheses, Strategy
+
+
+class Pivotal(Strategy):
+    """Takes each candidate with exactly π = min(1, c·size), so the weights always sum to 1.
+
+    size = parent's weight × p(token). Similar candidates are laid next to each other and compete
+    for the same place, which stratifies the beam. The order affects the variance alone.
+    """
+
+    def select(
+        self, key: Array, state: Any, hypotheses: Hypotheses, log_probs: Array
+    ) -> tuple[Choice, Any]:
+        k, vocabulary = log_probs.shape
+        log_sizes = flatten(hypotheses.log_weight, log_probs)
+        size = head_size(k, log_sizes.size)
+        values, index = largest(log_sizes, size + 1)
+        head, head_index = values[:size], index[:size]
+        mass, log_scale = split_off(log_sizes, head_index, values[size])
+        mass = mass.reshape(k, vocabulary)
+        centre, shift = targets.proportional(head, log_scale + jnp.log(mass.sum()), k)
+        forest = tree.plant(mass * jnp.exp(jnp.minimum((log_scale - centre) + shift, 0)))
+
+        # The units are the head's candidates, and one for each parent's other children together.
+        expected = jnp.concatenate([jnp.exp(jnp.minimum((head - centre) + shift, 0)), forest.totals])
+        parent = jnp.concatenate([head_index // vocabulary, jnp.arange(k)])
+        order = self.arrange(hypotheses, parent, jnp.concatenate([head, jnp.full(k,-1e3)]), size)
+        unit_key, token_key = jax.random.split(key)
+        counts = round_in_order(unit_key, expected[order])
+
+        ends, slots = jnp.cumsum(counts), jnp.arange(k)
+        place = jnp.minimum((ends <= slots[:, None]).sum(axis=1), ends.size - 1)
+        unit, rank = order[place], slots - (ends - counts)[place]
+        token = spread(token_key, forest, parent[unit], rank, counts[place])
+        in_tail = jnp.where(token < 0, EMPTY, parent[unit] * vocabulary + token)
+        index = jnp.where(unit < size, head_index[jnp.minimum(unit, size - 1)], in_tail)
+        index = jnp.where(slots < ends[-1], index, EMPTY)
+        log_weight = jnp.maximum(pick(hypotheses.log_weight, log_probs, index), centre - shift)
+        return choose(index, log_probs, log_weight), state
+
+    def arrange(self, hypotheses, parent, log_size, size):
+        return jnp.argsort(parent)

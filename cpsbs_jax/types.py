@@ -1,0 +1,93 @@
+"""The two protocols that the beam loop joins, and the values that pass between them."""
+
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from flax import struct
+from jax import Array
+
+PyTree = Any
+
+
+class Decoder(Protocol):
+    """A sequence model, written for one example and one hypothesis; the library adds both axes.
+
+    It is a static argument of `jit`, so make it a frozen dataclass. It may also have
+    `forward(params, inputs, tokens[n, T]) -> logits[n, T, V]`, which scoring then prefers.
+    """
+
+    @property
+    def eos_ids(self) -> tuple[int, ...]: ...
+
+    def prefill(self, params: PyTree, inputs: PyTree, max_steps: int) -> tuple[Any, Any, Array]:
+        """(shared, cache, logits [V] of the first token). `shared` is the same for every beam."""
+
+    def step(
+        self, params: PyTree, shared: Any, cache: Any, token: Array, t: Array
+    ) -> tuple[Any, Array]:
+        """(cache, logits [V] of the next token), given generated token number t, from 0."""
+
+
+class Hypotheses(NamedTuple):
+    """The beam before a step. At the first, slot 0 holds the empty prefix and the rest nothing."""
+
+    step: Array  # scalar, from 0
+    tokens: Array  # [K, T], zero past each length
+    length: Array  # [K]
+    log_prob: Array  # [K]; −inf in an empty slot
+    log_weight: Array  # [K]: the running estimator weight; −inf in an empty slot
+    finished: Array  # [K]
+
+
+class Choice(NamedTuple):
+    """The next beam. A NaN in a valid slot's `log_weight` reports a draw that failed."""
+
+    parent: Array  # [K]
+    token: Array  # [K]
+    valid: Array  # [K]
+    log_weight: Array | None = None  # [K]; None for a search
+
+
+class Strategy(struct.PyTreeNode):
+    """A way to choose the next beam of k. Widths are static; temperatures and the like are traced."""
+
+    k: int = struct.field(pytree_node=False)
+
+    weighted: ClassVar[bool] = True  # a sampler, whose results carry estimator weights
+    distinct: ClassVar[bool] = True  # no sequence is returned twice
+
+    @property
+    def unbiased(self) -> bool:
+        """Whether Σ weight·f(y) has the expectation E[f(y)]."""
+        return self.weighted
+
+    def init(self, key: Array) -> Any:
+        """The strategy's own state at the start of a run."""
+        return None
+
+    def select(
+        self, key: Array, state: Any, hypotheses: Hypotheses, log_probs: Array
+    ) -> tuple[Choice, Any]:
+        """Chooses among the children, whose conditional log-probabilities are log_probs [K, V].
+
+        A finished hypothesis has one child, token 0, of probability 1.
+        """
+        raise NotImplementedError
+
+    def report(self, state: Any) -> dict[str, Array]:
+        """Figures about a whole run, for `Beams.report`."""
+        return {}
+
+
+class Beams(NamedTuple):
+    """The results of runs, most probable first. Every field has the leading axes [B, R]."""
+
+    tokens: Array  # [K, T]: generated ids with the end token, then zeros
+    length: Array  # [K]
+    log_prob: Array  # [K], under the distribution that was sampled; −inf in an empty slot
+    model_log_prob: Array  # [K], at temperature 1 and untruncated
+    log_weight: Array | None  # [K]: the `ht` weight; None for a search
+    finished: Array  # [K]: False where the length limit cut the sequence
+    valid: Array  # [K]: False in an empty slot
+    failed: Array  # the model or the draw gave NaN, and the run's other fields are void
+    stepwise: Array | None  # the stepwise estimate of `per_token`, if one was given
+    report: dict[str, Array]
