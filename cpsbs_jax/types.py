@@ -12,7 +12,8 @@ class Decoder(Protocol):
     """A sequence model, written for one example and one hypothesis; the library adds both axes.
 
     It is a static argument of `jit`, so make it a frozen dataclass. It may also have
-    `forward(params, inputs, tokens[n, T]) -> logits[n, T, V]`, which scoring then prefers.
+    `forward(params, inputs, tokens[n, T]) -> logits[n, T, V]`, which scoring then prefers, and
+    `coverage(cache) -> [S]`, the attention paid so far to each source token, or None.
     """
 
     @property
@@ -35,7 +36,10 @@ class Hypotheses(NamedTuple):
     length: Array  # [K]
     log_prob: Array  # [K]; −inf in an empty slot
     log_weight: Array  # [K]: the running estimator weight; −inf in an empty slot
+    score: Array  # [K]: what the strategy last ranked by; log_prob unless it said otherwise
     finished: Array  # [K]
+    ends: Any = None  # [K, V]: whether each child would be a whole sequence
+    log_coverage: Array | None = None  # [K]: Σ_i log min(attention paid to source token i, 1)
 
 
 class Choice(NamedTuple):
@@ -45,6 +49,7 @@ class Choice(NamedTuple):
     token: Array  # [K]
     valid: Array  # [K]
     log_weight: Array | None = None  # [K]; None for a search
+    score: Array | None = None  # [K]
 
 
 class Strategy(struct.PyTreeNode):
@@ -86,6 +91,7 @@ class Beams(NamedTuple):
     log_prob: Array  # [K], under the distribution that was sampled; −inf in an empty slot
     model_log_prob: Array  # [K], at temperature 1 and untruncated
     log_weight: Array | None  # [K]: the `ht` weight; None for a search
+    score: Array  # [K]: a scored search's own measure; otherwise log_prob
     finished: Array  # [K]: False where the length limit cut the sequence
     valid: Array  # [K]: False in an empty slot
     failed: Array  # the model or the draw gave NaN, and the run's other fields are void

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import ml_dtypes
 import numpy as np
 from flax import traverse_util
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
 
 from cpsbs_jax.models.families import Sources, describe
 from cpsbs_jax.models.transformer import Transformer
@@ -26,6 +28,7 @@ SETTINGS_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
 )
+EXPORT_FORMAT = 1
 _INDEX = "model.safetensors.index.json"
 
 
@@ -77,6 +80,14 @@ class Checkpoint:
     def _description(self) -> tuple[Transformer, Sources]:
         return describe(self.settings("config.json", required=True), self.tensors)
 
+    @property
+    def prefix(self) -> str:
+        """The prefix that `export` noted, if it wrote this checkpoint."""
+        notes = self.settings("config.json").get("cpsbs", {"format": EXPORT_FORMAT, "prefix": ""})
+        if notes["format"] != EXPORT_FORMAT:
+            raise ValueError(f"{self.folder} has format {notes['format']}; upgrade cpsbs_jax")
+        return notes["prefix"]
+
     def decoder(self, precision: str = "highest") -> Transformer:
         """The model. Of the generation config, only the end ids apply."""
         if precision not in PRECISIONS:
@@ -103,3 +114,21 @@ class Checkpoint:
             value = np.ascontiguousarray(value, np.float32 if small else DTYPES[dtype])
             flat[path] = jax.device_put(value)
         return traverse_util.unflatten_dict(flat, sep="/")
+
+    def export(self, params: PyTree, prefix: str, folder: Path) -> None:
+        """Writes this checkpoint again with other weights, in a form that transformers loads too."""
+        flat, tensors = traverse_util.flatten_dict(params, sep="/"), {}
+        for path, stored in self._description[1].items():
+            value = np.asarray(flat[path], np.float32)
+            sizes = [self.tensors[name].get_slice(name).get_shape()[0] for name in stored.names]
+            parts = np.split(value.T if stored.transposed else value, np.cumsum(sizes)[:-1])
+            # safetensors would store a transposed view in the wrong order.
+            tensors |= dict(zip(stored.names, map(np.ascontiguousarray, parts), strict=True))
+        for file in SETTINGS_FILES[1:]:
+            if (self.folder / file).exists():
+                shutil.copyfile(self.folder / file, folder / file)
+        save_file(tensors, folder / "model.partial", metadata={"format": "pt"})
+        (folder / "model.partial").replace(folder / "model.safetensors")
+        config = self.settings("config.json") | {"cpsbs": {"format": EXPORT_FORMAT, "prefix": prefix}}
+        config |= dict.fromkeys(config.keys() & {"dtype", "torch_dtype"}, "float32")
+        (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")

@@ -30,6 +30,11 @@ class _Shared(NamedTuple):
     prompt_length: Array
 
 
+class _Cache(NamedTuple):
+    layers: tuple[History, ...]
+    coverage: Array | None  # [S]: the last layer's cross-attention so far; padding counts as read
+
+
 class _Layer(NamedTuple):
     """What one layer attends to, besides the tokens that it is given."""
 
@@ -79,9 +84,13 @@ class Transformer:
         return params
 
     def prefill(self, params: PyTree, inputs: Prompt, max_steps: int) -> tuple[Any, Any, Array]:
-        shared, hidden = self._read(params, inputs)
+        shared, hidden, coverage = self._read(params, inputs)
         blank = jnp.zeros((max_steps, self.shape.kv_heads, self.shape.head_size), jnp.float32)
-        return shared, (History(Memory(blank, blank)),) * self.layers, self._logits(params, hidden)[0]
+        cache = _Cache((History(Memory(blank, blank)),) * self.layers, coverage)
+        return shared, cache, self._logits(params, hidden)[0]
+
+    def coverage(self, cache: _Cache) -> Array | None:
+        return cache.coverage
 
     def step(
         self, params: PyTree, shared: _Shared, cache: Any, token: Array, t: Array
@@ -112,12 +121,13 @@ class Transformer:
             return layer.history.fold(t, visit, read).result(), layer.history.write(t, entry)
 
         x = self._embed(params, embedded[None], at)
-        hidden, histories, _ = self._run(params, shared, x, attend, cache)
-        return histories, self._logits(params, hidden)[0]
+        hidden, histories, looked = self._run(params, shared, x, attend, cache.layers)
+        coverage = None if cache.coverage is None else cache.coverage + looked[-1][0]
+        return _Cache(histories, coverage), self._logits(params, hidden)[0]
 
     def forward(self, params: PyTree, inputs: Prompt, tokens: Array) -> Array:
         """The logits [n, T, V] before each of tokens [n, T], in one parallel pass."""
-        shared, first = self._read(params, inputs)
+        shared, first, _ = self._read(params, inputs)
         at = shared.prompt_length + jnp.arange(tokens.shape[1])
         attend = self._attend_all(params, at, at <= at[:, None], shared.prompt_length)
 
@@ -131,8 +141,8 @@ class Transformer:
 
         return jax.vmap(one)(tokens)
 
-    def _read(self, params: PyTree, inputs: Prompt) -> tuple[_Shared, Array]:
-        """What all hypotheses share, and the state [1, width] that predicts their first token."""
+    def _read(self, params: PyTree, inputs: Prompt) -> tuple[_Shared, Array, Array | None]:
+        """What all hypotheses share, the state [1, width] before their first token, its coverage."""
         source, prompt = None, inputs
         if self.encoder_layers:
             source = self._encode(params, inputs)
@@ -140,8 +150,10 @@ class Transformer:
         shared = _Shared(source, inputs.length, None, prompt.length)
         at = jnp.arange(prompt.ids.size)
         attend = self._attend_all(params, at, at <= at[:, None], prompt.length)
-        hidden, memory, _ = self._run(params, shared, self._embed_prompt(params, prompt), attend)
-        return shared._replace(prompt=memory), hidden[prompt.length - 1][None]
+        hidden, memory, looked = self._run(params, shared, self._embed_prompt(params, prompt), attend)
+        padding = jnp.arange(inputs.ids.size) >= inputs.length
+        coverage = looked[-1][0] + padding if source else None
+        return shared._replace(prompt=memory), hidden[prompt.length - 1][None], coverage
 
     def _encode(self, params: PyTree, inputs: Prompt) -> tuple[Memory, ...]:
         shape, at = self.shape, jnp.arange(inputs.ids.size)

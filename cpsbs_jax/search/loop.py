@@ -68,8 +68,21 @@ def plan(
     decoder: Decoder, params: PyTree, inputs: PyTree, runs: tuple[int, ...], k: int, steps: int
 ) -> Layout:
     """The layout for runs [B, R] of width k; `params` and `inputs` may be shapes alone."""
-    shapes = jax.eval_shape(lambda p, x: decoder.prefill(p, take(x, 0), steps), params, inputs)
+    shapes = prefill_shapes(decoder, params, inputs, steps)
     return Layout.plan(shapes, params, runs[0], runs[1] * k)
+
+
+def prefill_shapes(decoder: Decoder, params: PyTree, inputs: PyTree, steps: int) -> tuple:
+    """The shapes of (shared, cache, logits) for one of inputs [B, ...]."""
+    params, inputs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (params, inputs))
+    one = jax.tree.map(lambda x: x.update(shape=x.shape[1:]), inputs)
+    leaves, structure = jax.tree.flatten((params, one))
+    return _prefill_shapes(decoder, structure, tuple(leaves), steps)
+
+
+@functools.lru_cache(maxsize=64)
+def _prefill_shapes(decoder: Decoder, structure: Any, leaves: tuple, steps: int) -> tuple:
+    return jax.eval_shape(lambda p, x: decoder.prefill(p, x, steps), *structure.unflatten(leaves))
 
 
 def run_loop(
@@ -133,7 +146,7 @@ def _begin(
     return _Run(
         key=key,
         state=strategy.init(init_key, *(() if given is None else (given,))),
-        hypotheses=Hypotheses(jnp.int32(0), tokens, blank, log_prob, log_prob, blank > 0),
+        hypotheses=Hypotheses(jnp.int32(0), tokens, blank, log_prob, log_prob, log_prob, blank > 0),
         model_log_prob=log_prob,
         stop_state=blank,
         row=jnp.where(root, example, model.layout.rows - 1),
@@ -147,7 +160,17 @@ def _advance(model: Prefixes, strategy: Strategy, outlook: Outlook, t: Array, ru
     """One step of one run, up to the decoder's call."""
     beam, target = run.hypotheses, model.target
     seen = take(outlook, run.row)
-    choice, state = strategy.select(jax.random.fold_in(run.key, t), run.state, beam, seen.log_probs)
+    eos_ids = jnp.array(model.decoder.eos_ids, jnp.int32)
+
+    def follow(parent: Array, token: Array) -> tuple[Array, Array]:
+        """Whether each child ends its sequence, and its state in the stop automaton."""
+        state = run.stop_state[parent]
+        state = state if target.stop is None else target.stop[state, token]
+        return jnp.isin(token, eos_ids) | (state < 0), state
+
+    last = follow(*jnp.indices(seen.log_probs.shape, sparse=True))[0] | (t + 1 == model.max_steps)
+    view = beam._replace(ends=last, log_coverage=seen.log_coverage)
+    choice, state = strategy.select(jax.random.fold_in(run.key, t), run.state, view, seen.log_probs)
     parent, token = (jnp.where(choice.valid, x, 0) for x in (choice.parent, choice.token))
     step_log_prob = seen.log_probs[parent, token]
     grows = choice.valid & ~beam.finished[parent]
@@ -157,11 +180,7 @@ def _advance(model: Prefixes, strategy: Strategy, outlook: Outlook, t: Array, ru
 
     log_prob = or_empty(beam.log_prob[parent] + step_log_prob)
     log_weight = log_prob if choice.log_weight is None else or_empty(choice.log_weight)
-    ends = jnp.isin(token, jnp.array(model.decoder.eos_ids, jnp.int32))
-    stop_state = run.stop_state
-    if target.stop is not None:
-        stop_state = target.stop[stop_state[parent], token]
-        ends |= stop_state < 0
+    ends, stop_state = follow(parent, token)
     stepwise = run.stepwise
     if seen.expected is not None:
         stepwise += (seen.expected.T * jnp.exp(beam.log_weight)).sum(axis=-1)
@@ -175,6 +194,7 @@ def _advance(model: Prefixes, strategy: Strategy, outlook: Outlook, t: Array, ru
             length=jnp.where(choice.valid, beam.length[parent] + grows, 0),
             log_prob=log_prob,
             log_weight=log_weight,
+            score=log_prob if choice.score is None else or_empty(choice.score),
             finished=choice.valid & (beam.finished[parent] | ends),
         ),
         model_log_prob=or_empty(run.model_log_prob[parent] + model_step),
@@ -196,6 +216,7 @@ def _finish(strategy: Strategy, run: _Run) -> Beams:
         log_prob=jnp.where(run.failed, jnp.nan, beam.log_prob[order]),
         model_log_prob=run.model_log_prob[order],
         log_weight=log_weight if strategy.weighted else None,
+        score=beam.score[order],
         finished=beam.finished[order],
         valid=beam.log_prob[order] > -jnp.inf,
         failed=run.failed,

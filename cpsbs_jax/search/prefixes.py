@@ -33,6 +33,7 @@ class Outlook(NamedTuple):
     log_probs: Array  # [V]
     model_offset: Array  # see Target.log_probs
     expected: Array | None  # E[per_token]
+    log_coverage: Array | None
 
 
 class Rows(NamedTuple):
@@ -62,11 +63,12 @@ class Layout:
     @classmethod
     def plan(cls, shapes: tuple, params: PyTree, examples: int, slots: int) -> "Layout":
         # A tile wastes half its rows and copies `shared` once; this size balances the two.
-        # A byte that is copied takes about as long as a weight takes in ten rows' products.
+        # Copying and reading a byte takes about as long as 120 bytes of weights take for a row.
         copy_cost = 120 * size_in_bytes(shapes[0]) / max(size_in_bytes(params), 1)
-        best = math.sqrt(2 * slots * copy_cost) if examples > 1 else 1
-        tile = 2 ** int(math.log2(min(max(best, 1), slots, 16)))
-        used = examples * math.ceil(slots / tile) * tile
+        widest = 2 ** int(math.log2(min(max(slots / 2, 1), 16))) if examples > 1 else 1
+        tile = min(2 ** int(math.log2(max(2 * slots * copy_cost, 1)) / 2), widest)
+        # Room for the widest tile, so that one pool serves sources of every length.
+        used = examples * math.ceil(slots / widest) * widest
         wide, narrow = _CPU_CALLS if jax.default_backend() == "cpu" else _ACCELERATOR_CALLS
         narrow = min(narrow, math.ceil(used / 16) * 16)
         calls = (wide, narrow) if used > wide - narrow else (narrow,)
@@ -192,8 +194,11 @@ class Prefixes:
 
     def _outlook(self, logits: Array, cache: Any) -> Outlook:
         log_probs, offset = self.target.log_probs(logits)
-        if self.per_token is None:
-            return Outlook(log_probs, offset, None)
-        values = jnp.asarray(self.per_token(log_probs, cache), jnp.float32).T
-        expected = jnp.where(log_probs > -jnp.inf, jnp.exp(log_probs) * values, 0).sum(axis=-1)
-        return Outlook(log_probs, offset, expected)
+        expected = None
+        if self.per_token is not None:
+            values = jnp.asarray(self.per_token(log_probs, cache), jnp.float32).T
+            expected = jnp.where(log_probs > -jnp.inf, jnp.exp(log_probs) * values, 0).sum(axis=-1)
+        coverage = self.decoder.coverage(cache) if hasattr(self.decoder, "coverage") else None
+        if coverage is not None:
+            coverage = jnp.log(jnp.clip(coverage, 1e-30, 1)).sum()
+        return Outlook(log_probs, offset, expected, coverage)

@@ -7,6 +7,7 @@ from cpsbs_jax.strategies.calibrated import Calibrated
 from cpsbs_jax.strategies.cpsbs import CPSBS, Hindsight
 from cpsbs_jax.strategies.diverse_beam import DiverseBeam
 from cpsbs_jax.strategies.pivotal import Pivotal
+from cpsbs_jax.strategies.scored_beam import ScoredBeam
 from cpsbs_jax.strategies.stochastic_beam import StochasticBeam
 from cpsbs_jax.strategies.sum_and_sample import SumAndSample
 
@@ -19,6 +20,7 @@ __all__ = [
     "DiverseBeam",
     "Hindsight",
     "Pivotal",
+    "ScoredBeam",
     "StochasticBeam",
     "SumAndSample",
 ]

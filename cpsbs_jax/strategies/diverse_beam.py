@@ -14,12 +14,12 @@ from cpsbs_jax.types import Choice, Hypotheses, Strategy
 class DiverseBeam(Strategy):
     """`groups` beam searches (k of them by default) that choose in turn.
 
-    A token costs `penalty` for each earlier group's beam that took it at this step. The penalty
+    A token costs the penalty for each earlier group's beam that took it at this step. The penalty
     steers that one choice and is not carried on. Two groups can return the same sequence.
     """
 
     groups: int | None = struct.field(pytree_node=False, default=None)
-    penalty: Array | float = 0.5
+    diversity_penalty: Array | float = 0.5
 
     weighted = False
     distinct = False
@@ -37,7 +37,7 @@ class DiverseBeam(Strategy):
             first = jnp.where(hypotheses.step == 0, 0, number * share)
             slots = first + jnp.arange(share)
             finished = hypotheses.finished[slots]
-            cost = jnp.where(finished[:, None] | (uses == 0), 0, self.penalty * uses)
+            cost = jnp.where(finished[:, None] | (uses == 0), 0, self.diversity_penalty * uses)
             scores = flatten(hypotheses.log_prob[slots], log_probs[slots] - jnp.minimum(cost, 1e30))
             scores, index = largest(scores, share)
             extends = (scores > -jnp.inf) & ~finished[index // vocabulary]

@@ -1,0 +1,1 @@
+"""The cpsbs command. Flags exist only here and in the experiments."""

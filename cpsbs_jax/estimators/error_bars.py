@@ -1,0 +1,75 @@
+"""Standard errors and 95% intervals from independent repeats."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jax.typing import ArrayLike
+from scipy import special
+
+# A weighted sum of float32 log-probabilities is good to about this share of its size.
+ROUNDING = 2e-6
+
+
+class ErrorBar(NamedTuple):
+    """Each array has the shape of one value. `interval` is None where the data give none."""
+
+    estimate: np.ndarray
+    std_error: np.ndarray | None
+    interval: tuple[np.ndarray, np.ndarray] | None
+
+
+def error_bar(values: ArrayLike, exact: bool = False) -> ErrorBar:
+    """The mean of values [repeats, ...], with Student's interval widened by float32 rounding.
+
+    One repeat gives no interval. Nor do repeats that all agree, unless the caller knows them to
+    be `exact`: ten equal draws do not show that the eleventh would be the same.
+    """
+    values = np.asarray(values, np.float64)
+    mean = values.mean(axis=0)
+    if len(values) < 2:
+        return ErrorBar(mean, None, None)
+    error = values.std(axis=0, ddof=1) / np.sqrt(len(values))
+    if not exact and not has_spread(values):
+        return ErrorBar(mean, error, None)
+    return ErrorBar(mean, error, _interval(mean, error, len(values) - 1))
+
+
+def has_spread(values: np.ndarray) -> bool:
+    """Whether values [repeats, ...] differ by more than rounding."""
+    return bool((np.ptp(values, axis=0) > ROUNDING * np.abs(values).max(axis=0)).any())
+
+
+def corpus_error_bar(inputs: Sequence[ArrayLike]) -> ErrorBar:
+    """The mean over inputs, each with values [repeats, ...], by Welch and Satterthwaite.
+
+    It covers the sampling error on these inputs, not the choice of the inputs.
+    """
+    values = [np.asarray(repeats, np.float64) for repeats in inputs]
+    mean = np.mean([repeats.mean(axis=0) for repeats in values], axis=0)
+    if min(map(len, values)) < 2:
+        return ErrorBar(mean, None, None)
+    variances = [repeats.var(axis=0, ddof=1) / len(repeats) for repeats in values]
+    total = np.sum(variances, axis=0)
+    error = np.sqrt(total) / len(values)
+    if not any(map(has_spread, values)):
+        return ErrorBar(mean, error, None)
+    shares = np.array(variances) / np.where(total > 0, total, 1)
+    inverse = sum(share**2 / (len(v) - 1) for share, v in zip(shares, values, strict=True))
+    return ErrorBar(mean, error, _interval(mean, error, 1 / np.maximum(inverse, 1e-12)))
+
+
+def repeats_needed(pilot: np.ndarray, half_width: float, budget: int) -> int:
+    """The repeats, from the pilot's number up to `budget`, that give an interval of ±half_width.
+
+    The variance is taken at its upper 90% bound, as the pilot [repeats, ...] is small.
+    """
+    freedom = len(pilot) - 1
+    variance = pilot.var(axis=0, ddof=1).max() * freedom / special.chdtri(freedom, 0.9)
+    needed = special.stdtrit(freedom, 0.975) ** 2 * variance / half_width / half_width
+    return int(min(max(np.ceil(needed), len(pilot)), budget))
+
+
+def _interval(mean: np.ndarray, error: np.ndarray, freedom: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    half = special.stdtrit(freedom, 0.975) * error + ROUNDING * np.abs(mean)
+    return mean - half, mean + half

@@ -1,0 +1,44 @@
+"""Estimates of E[f(y)] = Σ p(y)·f(y), (10), from weighted sequences."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+def weighted_estimate(log_weight: Any, values: Any, normalized: bool = False) -> Any:
+    """Σ weight·f of (11), for log_weight [..., K] and values [..., K] or [..., K, D].
+
+    Values in empty slots are ignored. `normalized` divides by Σ weight, which is biased.
+    NumPy arguments keep their precision; JAX ones can be traced.
+    """
+    if log_weight is None:
+        raise ValueError("a search has no weights, so it gives no estimate; use a sampler")
+    xp: Any = jnp if isinstance(log_weight, Array) or isinstance(values, Array) else np
+    log_weight, values = xp.asarray(log_weight), xp.asarray(values)
+    if values.shape[: log_weight.ndim] != log_weight.shape:
+        raise ValueError(f"values {values.shape} do not go with weights {log_weight.shape}")
+    axis = log_weight.ndim - 1
+    log_weight = log_weight.reshape(log_weight.shape + (1,) * (values.ndim - log_weight.ndim))
+    if normalized:
+        log_weight = log_weight - log_weight.max(axis, keepdims=True)
+    weight = xp.exp(log_weight)
+    total = (weight * xp.where(log_weight == -xp.inf, 0, values)).sum(axis)
+    return total / weight.sum(axis) if normalized else total
+
+
+def effective_sample_size(log_weight: np.ndarray) -> float:
+    """Kish's (Σw)² / Σw², over all the weights."""
+    weight = np.exp(log_weight - log_weight.max())
+    return float(weight.sum() ** 2 / (weight**2).sum())
+
+
+def weights_are_uneven(log_weight: np.ndarray) -> bool:
+    """Whether weights [repeats, K] are too heavy-tailed for their error bar to be trusted.
+
+    One large weight in every repeat is how a peaked model should look. The signs of trouble are a
+    few repeats that outweigh the rest, or a total far from its expectation of 1.
+    """
+    total = np.exp(log_weight).sum(axis=1).mean()
+    return bool(effective_sample_size(log_weight) < len(log_weight) / 2 or abs(total - 1) > 0.2)

@@ -1,0 +1,113 @@
+"""Makes a Decoder of a user's own model, and checks one that was written by hand."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cpsbs_jax.search.scoring import stepped_logits
+from cpsbs_jax.types import Decoder, PyTree
+
+# (params, inputs, tokens [T]) -> logits [T, V], where row t is for token t and reads tokens[:t]
+Forward = Callable[[PyTree, PyTree, Array], Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class FunctionDecoder:
+    """A decoder of `next_logits(params, inputs, tokens[T], length) -> logits[V]`.
+
+    The prefix is tokens[:length], followed by zeros. Nothing is cached, so each step reads it all.
+    """
+
+    next_logits: Callable[[PyTree, PyTree, Array, Array], Array]
+    eos_ids: tuple[int, ...]
+
+    def prefill(self, params: PyTree, inputs: PyTree, max_steps: int) -> tuple[Any, Any, Array]:
+        tokens = jnp.zeros(max_steps, jnp.int32)
+        return inputs, tokens, self.next_logits(params, inputs, tokens, jnp.int32(0))
+
+    def step(
+        self, params: PyTree, shared: Any, cache: Array, token: Array, t: Array
+    ) -> tuple[Array, Array]:
+        tokens = cache.at[t].set(token)
+        return tokens, self.next_logits(params, shared, tokens, t + 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Causal:
+    """A causal module's logits for the start token and a prefix, read at the prefix's end."""
+
+    module: Any
+    start_id: int
+
+    def apply(self, params: PyTree, inputs: PyTree, tokens: Array) -> Array:
+        return self.module.apply(params, inputs, tokens)
+
+    def __call__(self, params: PyTree, inputs: PyTree, tokens: Array, length: Array) -> Array:
+        shifted = jnp.roll(tokens, 1).at[0].set(self.start_id)
+        batch = jax.tree.map(lambda leaf: leaf[None], (inputs, shifted))
+        return self.apply(params, *batch)[0, length]
+
+
+class _CausalNnx(_Causal):
+    def apply(self, params: PyTree, inputs: PyTree, tokens: Array) -> Array:
+        from flax import nnx
+
+        return nnx.merge(self.module, params, copy=True)(inputs, tokens)
+
+
+def from_linen(module: Any, start_id: int, eos_ids: tuple[int, ...]) -> Decoder:
+    """A decoder of a causal `module(inputs[B, ...], tokens[B, T]) -> logits[B, T, V]`.
+
+    Its parameters are the variables that `module.init` returns. `tokens` begins with `start_id`.
+    """
+    return FunctionDecoder(_Causal(module, start_id), tuple(eos_ids))
+
+
+def from_nnx(module: Any, start_id: int, eos_ids: tuple[int, ...]) -> tuple[Decoder, PyTree]:
+    """`from_linen` for an NNX module; also returns the module's state as the parameters."""
+    # Imported only now: with some pairs of flax and jax that installers accept, this import fails.
+    from flax import nnx
+
+    definition, state = nnx.split(module)
+    return FunctionDecoder(_CausalNnx(definition, start_id), tuple(eos_ids)), state
+
+
+def check_decoder(
+    decoder: Decoder,
+    params: PyTree,
+    inputs: PyTree,
+    tokens: Array,
+    forward: Forward | None = None,
+    tolerance: float = 1e-3,
+) -> None:
+    """Raises ValueError if stepping through tokens [T] of one input disagrees with a full pass.
+
+    The full pass is `forward`, or else the decoder's own. An adapted module has no cache; it is
+    checked for looking ahead instead, by showing it all the tokens at every step.
+    """
+    tokens = jnp.asarray(tokens)
+    if forward is not None:
+        full = forward(params, inputs, tokens)
+    elif hasattr(decoder, "forward"):
+        full = decoder.forward(params, inputs, tokens[None])[0]
+    elif isinstance(decoder, FunctionDecoder):
+        steps = jnp.arange(tokens.size)
+        full = jax.vmap(lambda t: decoder.next_logits(params, inputs, tokens, t))(steps)
+    else:
+        raise ValueError("the decoder has no forward method, so pass a full pass as `forward`")
+    stepped = stepped_logits(decoder, params, inputs, tokens[None])[0]
+    if stepped.shape != full.shape:
+        raise ValueError(f"the steps give logits {stepped.shape}, and the full pass {full.shape}")
+    ours, theirs = (np.asarray(jax.nn.log_softmax(x.astype(jnp.float32))) for x in (stepped, full))
+    wrong = np.argwhere(~np.isclose(ours, theirs, rtol=0, atol=tolerance))
+    if len(wrong):
+        t, token = wrong[0]
+        raise ValueError(
+            f"at step {t}, token {token} has the log-probability {ours[t, token]:.5f} by steps "
+            f"and {theirs[t, token]:.5f} in a full pass"
+        )

@@ -1,0 +1,1 @@
+"""Choices from a finished set of hypotheses."""

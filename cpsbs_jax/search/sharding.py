@@ -1,0 +1,46 @@
+"""Spreads the leading axis of a batch over every device of every host, with no collectives."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+EVERYWHERE = PartitionSpec()
+BY_INPUT = PartitionSpec("inputs")
+BY_ROW = PartitionSpec(None, "inputs")
+
+
+@functools.cache
+def mesh() -> Mesh:
+    return Mesh(np.array(jax.devices()), ("inputs",))
+
+
+def on_each_device(function: Callable, in_specs: Any, out_specs: Any) -> Callable:
+    """Each device runs its own loop to its own end; automatic partitioning would join every step."""
+    return jax.shard_map(
+        function, mesh=mesh(), in_specs=in_specs, out_specs=out_specs, check_vma=False
+    )
+
+
+def place(tree: Any, spec: PartitionSpec) -> Any:
+    """Puts values that every host holds in full onto the devices."""
+    sharding = NamedSharding(mesh(), spec)
+
+    def put(leaf: Any) -> jax.Array:
+        if jax.process_count() == 1:
+            return jax.device_put(leaf, sharding)
+        leaf = np.asarray(leaf)
+        return jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__)
+
+    return jax.tree.map(put, tree)
+
+
+def collect(tree: Any) -> Any:
+    """The whole of a result that was made BY_INPUT, as NumPy arrays on every host."""
+    if jax.process_count() == 1:
+        return jax.device_get(tree)
+    return multihost_utils.process_allgather(tree, tiled=True)

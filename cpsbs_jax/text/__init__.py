@@ -1,0 +1,1 @@
+"""Tokenizers, line files and metrics. All of it runs on the host."""

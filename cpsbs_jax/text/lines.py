@@ -1,0 +1,82 @@
+"""Reads a file of one segment to a line."""
+
+import json
+import sys
+from pathlib import Path
+
+MAX_LINE_CHARACTERS = 100_000
+
+
+def read_lines(path: str, encoding: str = "utf-8") -> list[str]:
+    """The lines of a file, or of standard input for "-". Only LF ends one, as for sacrebleu."""
+    data = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
+    name = display_name(path)
+    advice = "give its encoding, as in --encoding=utf-16 or --encoding=cp1252"
+    try:
+        text = data.decode(encoding)
+    except LookupError:
+        raise ValueError(f"--encoding={encoding} is not a text encoding") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{name}, line {line}, is not {encoding}; {advice}") from None
+    if "\0" in text:
+        raise ValueError(f"{name} holds NUL characters, so it is not {encoding} text; {advice}")
+    if "\n" not in text and "\r" in text.rstrip("\r"):
+        raise ValueError(f"{name} has only CR line ends; save it with LF or CRLF")
+    # Joining files leaves byte-order marks at the start of later lines too.
+    lines = [line.lstrip("\ufeff").rstrip("\r") for line in text.split("\n")]
+    return lines if lines[-1] else lines[:-1]
+
+
+def read_segments(path: str, encoding: str = "utf-8", jsonl: bool = False) -> list[str]:
+    """A file's segments. With `jsonl`, or a name that ends in .jsonl, each line is JSON."""
+    segments = read_lines(path, encoding)
+    for number, segment in enumerate(segments, 1):
+        where = f"{display_name(path)}, line {number},"
+        if (jsonl or path.lower().endswith(".jsonl")) and segment.strip():
+            segments[number - 1] = segment = _text_of(segment, where)
+        check_segment(segment, where)
+    return segments
+
+
+def check_segment(segment: str, where: str) -> None:
+    if not isinstance(segment, str):
+        raise ValueError(f"{where} is a {type(segment).__name__}, not a string")
+    if len(segment) > MAX_LINE_CHARACTERS:
+        raise ValueError(
+            f"{where} has {len(segment):,} characters; the limit is {MAX_LINE_CHARACTERS:,}"
+        )
+    try:
+        segment.encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"{where} holds half of a surrogate pair, which is not text") from None
+
+
+def read_parallel(paths: list[str], encoding: str = "utf-8", jsonl: bool = False) -> list[list[str]]:
+    """The segments of files that go together line by line. `jsonl` applies to the first."""
+    if paths.count("-") > 1:
+        raise ValueError("only one file can come from standard input")
+    files = [read_segments(path, encoding, jsonl and i == 0) for i, path in enumerate(paths)]
+    for path, segments in zip(paths, files, strict=True):
+        if len(segments) != len(files[0]):
+            raise ValueError(
+                f"{display_name(paths[0])} has {len(files[0])} lines, "
+                f"but {display_name(path)} has {len(segments)}"
+            )
+    return files
+
+
+def display_name(path: str) -> str:
+    return "standard input" if path == "-" else path
+
+
+def _text_of(line: str, where: str) -> str:
+    try:
+        value = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{where} is not JSON: {error}") from None
+    if isinstance(value, dict):
+        value = value.get("text", value.get("prompt"))
+    if not isinstance(value, str):
+        raise ValueError(f'{where} must be a JSON string, or an object with "text" or "prompt"')
+    return value
