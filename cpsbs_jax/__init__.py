@@ -4,22 +4,44 @@ The public names are these, and those that `cps`, `strategies`, `estimators`, `m
 `training` list. Everything else may change.
 """
 
-from cpsbs_jax import cps, estimators, models, strategies
-from cpsbs_jax.history import History
-from cpsbs_jax.pipeline.api import estimate, mbr, rescore, sample, score
-from cpsbs_jax.pipeline.choosing import Scorer
-from cpsbs_jax.pipeline.engine import run_keys
-from cpsbs_jax.pipeline.estimating import corpus_means
-from cpsbs_jax.pipeline.model import load
-from cpsbs_jax.pipeline.records import read_samples
-from cpsbs_jax.search.loop import decode
-from cpsbs_jax.search.scoring import sequence_log_probs
-from cpsbs_jax.search.target import Target
-from cpsbs_jax.text.metrics import diversity
-from cpsbs_jax.types import Beams, Choice, Decoder, Hypotheses, Strategy
+import importlib
+from typing import Any
 
-__all__ = [
-    "Beams", "Choice", "Decoder", "History", "Hypotheses", "Scorer", "Strategy", "Target",
-    "corpus_means", "cps", "decode", "diversity", "estimate", "estimators", "load", "mbr", "models",
-    "read_samples", "rescore", "run_keys", "sample", "score", "sequence_log_probs", "strategies",
-]
+# Imported on first use, so that the command can take over Ctrl-C before JAX loads.
+_PACKAGES = ("cps", "estimators", "models", "strategies", "training")
+_HOMES = {
+    "load": "pipeline.model",
+    "sample": "pipeline.api",
+    "score": "pipeline.api",
+    "estimate": "pipeline.api",
+    "mbr": "pipeline.api",
+    "rescore": "pipeline.api",
+    "Scorer": "pipeline.choosing",
+    "corpus_means": "pipeline.estimating",
+    "read_samples": "pipeline.records",
+    "run_keys": "pipeline.engine",
+    "diversity": "text.metrics",
+    "decode": "search.loop",
+    "sequence_log_probs": "search.scoring",
+    "Target": "search.target",
+    "History": "history",
+    "Beams": "types",
+    "Choice": "types",
+    "Decoder": "types",
+    "Hypotheses": "types",
+    "Strategy": "types",
+}
+
+__all__ = [*_PACKAGES, *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

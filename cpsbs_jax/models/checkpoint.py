@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -61,6 +62,18 @@ class Checkpoint:
             return json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
             raise ValueError(f"cannot read {path}: {error}") from None
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """What tells these weights from others: the hub's commit, or a digest of the folder."""
+        if self.revision:
+            return self.revision
+        digest = hashlib.sha256()
+        for path in sorted(self.folder.iterdir()):
+            if path.name in SETTINGS_FILES or path.suffix == ".safetensors":
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
 
     @functools.cached_property
     def tensors(self) -> dict[str, Any]:

@@ -23,6 +23,8 @@ from cpsbs_jax.types import Beams, Decoder, Strategy
 
 # Inputs are sorted by length within a window of this many batches, and come out in order.
 _BATCHES_IN_WINDOW = 4
+# In a job of few inputs, padding them all to one moderate length is cheaper than compiling twice.
+_FEW_INPUTS, _MODERATE_LENGTH = 32, 128
 
 
 def run_keys(seed: ArrayLike, lines: ArrayLike, repeats: int) -> Array:
@@ -52,6 +54,8 @@ class Engine:
         self.model, self.options = model, options
         self.sources = model.encode_sources(sources, options.max_new_tokens)
         self._common = sharding.place((model.params, model.target(options, options.stop)), EVERYWHERE)
+        longest = max(map(len, self.sources), default=0)
+        self._least_length = min(longest, _MODERATE_LENGTH) if len(sources) <= _FEW_INPUTS else 0
         self._pool: Any = None
         self._pool_for: Any = None
         self._batches: dict[tuple[int, int], Batch] = {}
@@ -138,7 +142,7 @@ class Engine:
         counts = np.array([min(request.runs - first, batch.runs) for request, first in dealt])
         counts[order >= len(group)] = 0
         ids = [self.sources[request.line - 1] for request, _ in dealt]
-        prompts = pad(ids, padded_length(max(map(len, ids))))
+        prompts = pad(ids, padded_length(max(self._least_length, *map(len, ids))))
         given = [
             request.given[np.minimum(first + np.arange(batch.runs), request.runs - 1)]
             for request, first in dealt

@@ -38,7 +38,7 @@ class Pivotal(Strategy):
         # The units are the head's candidates, and one for each parent's other children together.
         expected = jnp.concatenate([jnp.exp(jnp.minimum((head - centre) + shift, 0)), forest.totals])
         parent = jnp.concatenate([head_index // vocabulary, jnp.arange(k)])
-        order = self.arrange(hypotheses, parent, jnp.concatenate([head, jnp.full(k,-1e3)]), size)
+        order = jnp.argsort(parent)  # stable, so siblings stay in order of probability
         unit_key, token_key = jax.random.split(key)
         counts = round_in_order(unit_key, expected[order])
 
@@ -51,6 +51,3 @@ class Pivotal(Strategy):
         index = jnp.where(slots < ends[-1], index, EMPTY)
         log_weight = jnp.maximum(pick(hypotheses.log_weight, log_probs, index), centre - shift)
         return choose(index, log_probs, log_weight), state
-
-    def arrange(self, hypotheses, parent, log_size, size):
-        return jnp.argsort(parent)

@@ -1,0 +1,67 @@
+"""python -m experiments --flagfile=configs/NAME.flags
+
+An experiment is a module with `cells(settings)`, the units of work; `measure(lab, **cell)`;
+`summarise(lab, records)`, the rows of a table; and `draw(rows)`, a figure.
+"""
+
+import dataclasses
+import importlib
+import sys
+import warnings
+from collections.abc import Sequence
+from types import ModuleType
+
+from cpsbs_jax import storage
+from cpsbs_jax.cli import flags, process, terminal
+from experiments.folder import Folder
+from experiments.lab import Lab
+from experiments.settings import Places, Settings
+
+ON_TEXT = ("rmse", "diversity", "timing", "search", "mbr", "finetune")
+SYNTHETIC = ("inclusion", "coverage", "gradients", "learning")
+
+
+def launch(arguments: Sequence[str]) -> None:
+    if flags.wants_help(arguments):
+        print("usage: python -m experiments --flagfile=configs/NAME.flags [flags]\n")
+        print(f"Experiments: {', '.join(ON_TEXT + SYNTHETIC)}\n")
+        print(flags.describe(flags.fields_of([Settings, Places])))
+        return
+    settings, places = flags.parse([Settings, Places], arguments)
+    if not places.output:
+        raise ValueError("--output is required")
+    folder = Folder(places.output)
+    if not places.redraw:
+        _run(Lab(settings, places), folder)
+    figure = _experiment(folder.settings["experiment"]).draw(folder.read_summary())
+    figure.savefig(folder.path / "figure.png", dpi=110)
+    terminal.say(f"wrote {folder.path}")
+
+
+def _experiment(name: str | None) -> ModuleType:
+    if name not in ON_TEXT + SYNTHETIC:
+        raise ValueError(f"--experiment must be one of {', '.join(ON_TEXT + SYNTHETIC)}")
+    return importlib.import_module(f"experiments.{name}")
+
+
+def _run(lab: Lab, folder: Folder) -> None:
+    experiment, settings = _experiment(lab.settings.experiment), dataclasses.asdict(lab.settings)
+    cells = experiment.cells(lab.settings)
+    if not cells:
+        raise ValueError("there is nothing to run; give --methods or --losses")
+    if lab.settings.experiment in ON_TEXT:
+        settings["data_sha256"] = storage.digest(lab.rows)
+        settings["revision"] = lab.model.checkpoint.fingerprint
+    records = folder.begin(settings)
+    with terminal.progress(len(cells), len(records), "cell") as bar, warnings.catch_warnings():
+        # The library warns of poor estimators, and to measure them is the point here.
+        warnings.filterwarnings("ignore", category=UserWarning, module="experiments")
+        for cell in cells[len(records) :]:
+            records.append(folder.add(cell | experiment.measure(lab, **cell)))
+            bar.update()
+    folder.write_summary(experiment.summarise(lab, records))
+
+
+if __name__ == "__main__":
+    process.set_up()
+    sys.exit(process.exit_status(lambda: launch(sys.argv[1:])))

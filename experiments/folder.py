@@ -1,0 +1,69 @@
+"""A run's folder: run.json, records.jsonl, summary.csv and figure.png."""
+
+import csv
+import io
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from cpsbs_jax import storage
+from cpsbs_jax.pipeline.records import to_json
+
+FORMAT = 1
+Row = dict[str, Any]
+
+
+class Folder:
+    def __init__(self, path: str):
+        self.path = Path(path).expanduser()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return storage.read_notes(self.path / "run.json", FORMAT)["settings"]
+
+    def begin(self, settings: dict[str, Any]) -> list[Row]:
+        """The records so far. Refuses a folder that holds another run, or anything else."""
+        records = self.path / "records.jsonl"
+        if (self.path / "run.json").exists():
+            storage.require_same(self.settings, settings, self.path)
+        elif any(self.path.glob("[!.]*")):
+            raise ValueError(f"{self.path} holds other files; give a new folder")
+        else:
+            self.path.mkdir(parents=True, exist_ok=True)
+            notes = {"format": FORMAT, "settings": settings, "versions": storage.versions()}
+            notes["device"] = jax.devices()[0].device_kind
+            storage.write_whole(self.path / "run.json", to_json(notes, indent=2) + "\n")
+        records.touch()
+        lines = list(storage.whole_lines(records))
+        os.truncate(records, sum(map(len, lines)))
+        return [json.loads(line) for line in lines]
+
+    def add(self, record: Row) -> Row:
+        """Stores a record, and returns it as a resumed run would read it."""
+        line = to_json(record) + "\n"
+        with (self.path / "records.jsonl").open("a", encoding="utf-8") as file:
+            file.write(line)
+        return json.loads(line)
+
+    def write_summary(self, rows: list[Row]) -> None:
+        text = io.StringIO()
+        names = list(dict.fromkeys(name for row in rows for name in row))
+        writer = csv.DictWriter(text, names, lineterminator="\n")
+        writer.writeheader()
+        for row in rows:
+            writer.writerow({n: f"{v:.5g}" if isinstance(v, float) else v for n, v in row.items()})
+        storage.write_whole(self.path / "summary.csv", text.getvalue())
+
+    def read_summary(self) -> list[Row]:
+        with (self.path / "summary.csv").open(encoding="utf-8", newline="") as file:
+            return [{n: _number(v) for n, v in row.items()} for row in csv.DictReader(file)]
+
+
+def _number(text: str) -> float | str:
+    try:
+        return float(text or "nan")
+    except ValueError:
+        return text

@@ -1,0 +1,133 @@
+"""The error of one run's estimate of expected BLEU and entropy, against K and temperature."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from experiments import figures
+from experiments.folder import Row
+from experiments.lab import Lab
+from experiments.settings import Settings
+from experiments.tables import RESAMPLES, bootstrap_band, distinct, grid, where
+
+METRICS = ("bleu", "entropy")
+BASELINE = "sbs", "normalized"
+# Errors below this share of the value are float32 rounding. They count as this much.
+ROUNDING = 1e-5
+_STYLES = {"ht": "-", "normalized": "--", "hindsight": ":"}
+_WEIGHTS_SUM_TO_ONE = ("ancestral", "arithmetic", "sum_and_sample", "pivotal", "calibrated")
+
+
+def cells(settings: Settings) -> list[Row]:
+    temperatures = settings.temperatures
+    runs = grid(method=settings.methods, k=settings.ks, temperature=temperatures)
+    return runs and grid(method=["reference"], k=[settings.reference_k], temperature=temperatures) + runs
+
+
+def measure(lab: Lab, method: str, k: int, temperature: float) -> Row:
+    """For each estimator and metric, the estimates [sentences, repeats]."""
+    settings = lab.settings
+    estimators = ["ht", "normalized", "stepwise"]
+    estimators += ["hindsight"] * (method == "cpsbs" and k <= settings.hindsight_max_k)
+    options = {"repeats": settings.repeats, "inclusion_runs": settings.inclusion_runs[0]}
+    if method == "reference":
+        method = "pivotal"
+        options = {"repeats": settings.reference_repeats, "seed": settings.seed + 1}
+    values: dict[str, dict[str, list]] = {}
+    for record in lab.estimate(method, k=k, temperature=temperature, estimator=estimators, **options):
+        values.setdefault(record.estimator, {}).setdefault(record.metric, []).append(record.values)
+    return {"values": values}
+
+
+def summarise(lab: Lab, records: list[Row]) -> list[Row]:
+    """RMSE and its ratio to the baseline's, as geometric means over sentences (and "both" metrics).
+
+    The reference's own row has its standard error in place of an RMSE. Bands resample the repeats.
+    """
+    rows = []
+    for record in records:
+        cell = {name: record[name] for name in ("temperature", "k", "method")}
+        beside = where(records, temperature=record["temperature"])
+        reference = where(beside, method="reference")[0]["values"]
+        # For entropy, the stepwise estimator is the more precise of the two unbiased ones.
+        wide = {"bleu": reference["ht"]["bleu"], "entropy": reference["stepwise"]["entropy"]}
+        truth = {metric: np.mean(wide[metric], axis=1) for metric in METRICS}
+        if record["method"] == "reference":
+            for metric in METRICS:
+                error = np.std(wide[metric], axis=1, ddof=1) / np.sqrt(len(wide[metric][0]))
+                error = np.exp(np.log(np.maximum(error, _floor(truth[metric]))).mean())
+                rows.append(cell | {"estimator": "ht", "metric": metric, "rmse": float(error)})
+            continue
+        baseline = where(beside, method=BASELINE[0], k=record["k"])
+        for estimator, values in record["values"].items():
+            for metrics in [(m,) for m in values] + [METRICS] * (len(values) > 1):
+                exact = np.concatenate([truth[metric] for metric in metrics])
+                own = np.concatenate([values[metric] for metric in metrics])
+                row = cell | {"estimator": estimator, "metric": "both" if metrics[1:] else metrics[0]}
+                log_rmse = _log_rmse(own, exact, 0)
+                if len(metrics) == 1:
+                    row |= _geometric_mean("rmse", log_rmse)
+                    row["mean_error"] = float((own - exact[:, None]).mean())
+                    error = np.sqrt(own.var(axis=1, ddof=1).sum() / own.shape[1]) / len(own)
+                    row["mean_error_se"] = float(error)
+                if baseline and (record["method"], estimator) != BASELINE:
+                    other = np.concatenate([baseline[0]["values"][BASELINE[1]][m] for m in metrics])
+                    row |= _ratio(log_rmse, _log_rmse(other, exact, 1), exact)
+                rows.append(row)
+    return rows
+
+
+def _floor(exact: np.ndarray) -> np.ndarray:
+    return ROUNDING * np.maximum(np.abs(exact), 1)
+
+
+def _log_rmse(values: np.ndarray, exact: np.ndarray, seed: int) -> np.ndarray:
+    """log RMSE [1 + RESAMPLES, cases] of values [cases, repeats]: as measured, then resampled."""
+    squares = (values - exact[:, None]) ** 2
+    index = np.random.default_rng(seed).integers(values.shape[1], size=(RESAMPLES, *values.shape))
+    samples = np.concatenate([squares[None], np.take_along_axis(squares[None], index, axis=2)])
+    return np.log(np.maximum(np.sqrt(samples.mean(axis=2)), _floor(exact)))
+
+
+def _geometric_mean(name: str, logs: np.ndarray) -> Row:
+    means = logs.mean(axis=1)
+    # The log of a resampled RMSE runs low, so only the resamples' spread is kept.
+    return bootstrap_band(name, np.exp(means[0]), np.exp(means[0] + means[1:] - means[1:].mean()))
+
+
+def _ratio(own: np.ndarray, other: np.ndarray, exact: np.ndarray) -> Row:
+    counted = np.maximum(own[0], other[0]) > np.log(_floor(exact))
+    ratio = _geometric_mean("ratio", (own - other)[:, counted]) if counted.any() else {}
+    return ratio | {"cases": int(counted.sum())}
+
+
+def draw(rows: list[Row]) -> Figure:
+    runs = [row for row in rows if row["method"] != "reference"]
+    temperatures, ks = distinct(rows, "temperature"), distinct(runs, "k")
+    if len(ks) == 1:
+        figure, axes = figures.panels(1, 2)
+        for panel, metric in zip(axes[0], METRICS, strict=True):
+            _curves(panel, where(runs, metric=metric), "temperature")
+            figures.log_x(panel, temperatures, "temperature")
+            panel.set(title=f"{metric}, K = {ks[0]:g}", ylabel="RMSE")
+        return figures.with_legend(figure)
+    figure, axes = figures.panels(2, len(temperatures))
+    for line, metric in zip(axes, METRICS, strict=True):
+        line[0].set_ylabel(f"RMSE of {metric}")
+        for panel, temperature in zip(line, temperatures, strict=True):
+            _curves(panel, where(runs, metric=metric, temperature=temperature), "k")
+            (own,) = where(rows, method="reference", metric=metric, temperature=temperature)
+            panel.axhline(own["rmse"], color="black", lw=0.7, label="reference's own error")
+            figures.log_x(panel, ks, "K")
+            panel.set_title(f"temperature {temperature:g}")
+    return figures.with_legend(figure)
+
+
+def _curves(panel: Any, rows: list[Row], x: str) -> None:
+    panel.set_yscale("log")
+    for method in distinct(rows, "method"):
+        for estimator, style in _STYLES.items():
+            if estimator == "ht" or method not in _WEIGHTS_SUM_TO_ONE:
+                chosen = where(rows, method=method, estimator=estimator)
+                figures.curve(panel, chosen, x, "rmse", f"{method}, {estimator}", ls=style)
