@@ -57,5 +57,7 @@ def with_legend(figure: Figure) -> Figure:
         lines, labels = panel.get_legend_handles_labels()
         entries |= dict(zip(labels, lines, strict=True))
     columns = min(len(entries), int(figure.get_figwidth() / 2))
-    figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False)
+    figure.legend(
+        entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False
+    )
     return figure

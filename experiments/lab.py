@@ -45,7 +45,9 @@ class Lab:
         chosen = {line: rows[line] for line in _line_numbers(self.settings, len(rows))}
         for line, row in chosen.items():
             if not all(map(str.strip, row)):
-                raise ValueError(f"line {line} is blank in one of the files; leave it out of --lines")
+                raise ValueError(
+                    f"line {line} is blank in one of the files; leave it out of --lines"
+                )
         return chosen
 
     @property

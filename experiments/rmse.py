@@ -22,7 +22,10 @@ _WEIGHTS_SUM_TO_ONE = ("ancestral", "arithmetic", "sum_and_sample", "pivotal", "
 def cells(settings: Settings) -> list[Row]:
     temperatures = settings.temperatures
     runs = grid(method=settings.methods, k=settings.ks, temperature=temperatures)
-    return runs and grid(method=["reference"], k=[settings.reference_k], temperature=temperatures) + runs
+    return (
+        runs
+        and grid(method=["reference"], k=[settings.reference_k], temperature=temperatures) + runs
+    )
 
 
 def measure(lab: Lab, method: str, k: int, temperature: float) -> Row:
@@ -35,7 +38,9 @@ def measure(lab: Lab, method: str, k: int, temperature: float) -> Row:
         method = "pivotal"
         options = {"repeats": settings.reference_repeats, "seed": settings.seed + 1}
     values: dict[str, dict[str, list]] = {}
-    for record in lab.estimate(method, k=k, temperature=temperature, estimator=estimators, **options):
+    for record in lab.estimate(
+        method, k=k, temperature=temperature, estimator=estimators, **options
+    ):
         values.setdefault(record.estimator, {}).setdefault(record.metric, []).append(record.values)
     return {"values": values}
 
@@ -64,7 +69,10 @@ def summarise(lab: Lab, records: list[Row]) -> list[Row]:
             for metrics in [(m,) for m in values] + [METRICS] * (len(values) > 1):
                 exact = np.concatenate([truth[metric] for metric in metrics])
                 own = np.concatenate([values[metric] for metric in metrics])
-                row = cell | {"estimator": estimator, "metric": "both" if metrics[1:] else metrics[0]}
+                row = cell | {
+                    "estimator": estimator,
+                    "metric": "both" if metrics[1:] else metrics[0],
+                }
                 log_rmse = _log_rmse(own, exact, 0)
                 if len(metrics) == 1:
                     row |= _geometric_mean("rmse", log_rmse)

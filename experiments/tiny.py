@@ -48,16 +48,12 @@ def write_checkpoint(folder: Path, seed: int = 0, width: int = 16, layers: int =
     return folder
 
 
-def pairs(count: int, seed: int = 0, noise: float = 0.0) -> tuple[list[str], list[str]]:
-    """Sources of 4 to 8 distinct words. A target has each word's successor in the alphabet.
-
-    With `noise`, that share of the targets stops early, as misaligned sentence pairs do.
-    """
+def pairs(count: int, seed: int = 0) -> tuple[list[str], list[str]]:
+    """Sources of 4 to 8 distinct words. A target has each word's successor in the alphabet."""
     rng = np.random.default_rng(seed)
     sources, targets = [], []
     for _ in range(count):
         words = rng.permutation(len(WORDS))[: rng.integers(4, 9)]
-        kept = rng.integers(1, 3) if rng.random() < noise else len(words)
         sources.append(" ".join(WORDS[i] for i in words))
-        targets.append(" ".join(WORDS[(i + 1) % len(WORDS)] for i in words[:kept]))
+        targets.append(" ".join(WORDS[(i + 1) % len(WORDS)] for i in words))
     return sources, targets

@@ -27,7 +27,9 @@ def logs(values):
 
 def draws(log_weights, k, n):
     keys = jax.random.split(jax.random.key(0), n)
-    return np.asarray(jax.lax.map(lambda key: cps.sample(key, log_weights, k), keys, batch_size=500))
+    return np.asarray(
+        jax.lax.map(lambda key: cps.sample(key, log_weights, k), keys, batch_size=500)
+    )
 
 
 def test_table_has_the_right_base_case():
@@ -41,7 +43,9 @@ def test_edge_cases_at_fifty_digits(case):
     close = {"atol": 1e-4, "rtol": 1e-6}
     exact = logs(case["log_inclusion"])
     np.testing.assert_allclose(cps.log_inclusion_probs(weights, k), exact, **close)
-    np.testing.assert_allclose(cps.log_partition(weights, k), logs([case["log_partition"]]), **close)
+    np.testing.assert_allclose(
+        cps.log_partition(weights, k), logs([case["log_partition"]]), **close
+    )
     if case["log_partition"] is not None:
         gradient = jax.grad(cps.log_partition)(jnp.float32(weights), k)
         np.testing.assert_allclose(gradient, np.exp(exact), atol=1e-5)
@@ -59,7 +63,9 @@ FAMILIES = {
     "normal": lambda rng, n: rng.normal(size=n) * 3 - 20,
     "zipf": lambda rng, n: -1.1 * np.log(rng.permutation(n) + 1),
     "wide": lambda rng, n: rng.uniform(-300, 0, n),
-    "steps": lambda rng, n: np.where(np.arange(n) < n // 2, 0, np.where(np.arange(n) % 99, -9, -0.1)),
+    "steps": lambda rng, n: np.where(
+        np.arange(n) < n // 2, 0, np.where(np.arange(n) % 99, -9, -0.1)
+    ),
 }
 
 
@@ -181,7 +187,13 @@ def test_r_sampling_package():
 
 @pytest.mark.parametrize(
     "targets",
-    [[0.9, 0.1, 0, 0], [1, 0, 0.3, 0.7], [1, 1, 0, 0], [0.99999, 0.5, 0.5, 1e-5], [0.999, 1e-3, 0, 0]],
+    [
+        [0.9, 0.1, 0, 0],
+        [1, 0, 0.3, 0.7],
+        [1, 1, 0, 0],
+        [0.99999, 0.5, 0.5, 1e-5],
+        [0.999, 1e-3, 0, 0],
+    ],
 )
 def test_fit_meets_extreme_targets(targets):
     k = round(sum(targets))

@@ -27,7 +27,11 @@ class ModelFlags(Checked):
 
     def load(self) -> models.Model:
         return models.load(
-            self.model, prefix=self.prefix, chat=self.chat, dtype=self.dtype, precision=self.precision
+            self.model,
+            prefix=self.prefix,
+            chat=self.chat,
+            dtype=self.dtype,
+            precision=self.precision,
         )
 
 
@@ -35,7 +39,9 @@ class ModelFlags(Checked):
 class InputFlags(Checked):
     input: str | None = option(None, str, "The sources, one to a line; - is standard input.")
     encoding: str = option("utf-8", str, "The encoding of the text files.")
-    jsonl: bool = option(False, bool, "The input is JSON Lines, as a name ending in .jsonl implies.")
+    jsonl: bool = option(
+        False, bool, "The input is JSON Lines, as a name ending in .jsonl implies."
+    )
 
     def read(self, *beside: str) -> list[list[str]]:
         """The sources, and the files that go with them line by line."""

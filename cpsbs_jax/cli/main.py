@@ -38,5 +38,7 @@ def _help(names: Sequence[str]) -> str:
     parts = [f"usage: cpsbs {'|'.join(names)} [--flag=value ...] [--flagfile=FILE]"]
     for name in names:
         command = _module(name)
-        parts.append(f"cpsbs {name}: {command.__doc__}\n{flags.describe(flags.fields_of(command.FLAGS))}")
+        parts.append(
+            f"cpsbs {name}: {command.__doc__}\n{flags.describe(flags.fields_of(command.FLAGS))}"
+        )
     return "\n\n".join(parts)

@@ -75,7 +75,10 @@ def run(
         model = loading.load()
         options = common.for_library(options, model, files.encoding)
         settings |= vars(own) | common.describe_run(model, loading, options, input=sources)
-        lines, candidates = list(enumerate(sources, 1)), Sampling(model, sources, own.method, options)
+        lines, candidates = (
+            list(enumerate(sources, 1)),
+            Sampling(model, sources, own.method, options),
+        )
     others = read_samples(pool.pseudo_references, files.encoding) if pool.pseudo_references else []
     settings["pseudo_references_sha256"] = digest(others)
     pools = choosing.match_references(lines, others) if pool.pseudo_references else {}
@@ -95,4 +98,6 @@ def _refuse_unused(*groups: Checked) -> None:
     for group in groups:
         for field in dataclasses.fields(group):
             if getattr(group, field.name) != field.default:
-                raise ValueError(f"--{field.name} is for sampling, so it does nothing with --samples")
+                raise ValueError(
+                    f"--{field.name} is for sampling, so it does nothing with --samples"
+                )

@@ -28,7 +28,9 @@ def run(
     options: SampleOptions,
     hosts: HostFlags,
 ) -> None:
-    output.check_outputs([out.output, text.text_output], [files.input, *(options.length_model or ())])
+    output.check_outputs(
+        [out.output, text.text_output], [files.input, *(options.length_model or ())]
+    )
     build_strategies([own.method], options)  # a mistake is refused before the model loads
     (sources,), best = files.read(), BestText(text, out.output)
     hosts.join()

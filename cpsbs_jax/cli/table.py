@@ -48,7 +48,12 @@ def _rows(record: Any) -> Iterator[tuple]:
         if not record.hypotheses:
             yield record.line, record.repeat, "-", "-", ""
     elif isinstance(record, Score):
-        yield record.line, len(record.tokens), _figure(record.log_prob), _figure(record.model_log_prob)
+        yield (
+            record.line,
+            len(record.tokens),
+            _figure(record.log_prob),
+            _figure(record.model_log_prob),
+        )
     elif isinstance(record, Estimate):
         yield from _estimate_rows(record)
     else:

@@ -5,4 +5,10 @@ from cpsbs_jax.estimators.error_bars import error_bar
 from cpsbs_jax.estimators.inclusion import frequency_inclusion, hindsight_log_inclusion
 from cpsbs_jax.estimators.weighted import weighted_estimate
 
-__all__ = ["error_bar", "frequency_inclusion", "hindsight_log_inclusion", "stepwise", "weighted_estimate"]
+__all__ = [
+    "error_bar",
+    "frequency_inclusion",
+    "hindsight_log_inclusion",
+    "stepwise",
+    "weighted_estimate",
+]

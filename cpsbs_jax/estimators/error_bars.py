@@ -70,6 +70,8 @@ def repeats_needed(pilot: np.ndarray, half_width: float, budget: int) -> int:
     return int(min(max(np.ceil(needed), len(pilot)), budget))
 
 
-def _interval(mean: np.ndarray, error: np.ndarray, freedom: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+def _interval(
+    mean: np.ndarray, error: np.ndarray, freedom: ArrayLike
+) -> tuple[np.ndarray, np.ndarray]:
     half = special.stdtrit(freedom, 0.975) * error + ROUNDING * np.abs(mean)
     return mean - half, mean + half

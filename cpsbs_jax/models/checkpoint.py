@@ -51,7 +51,9 @@ class Checkpoint:
             folder = Path(snapshot_download(str(name), allow_patterns=patterns))
         except (errors.HfHubHTTPError, OSError, ValueError) as error:
             reason = str(error).strip().partition("\n")[0]
-            raise ValueError(f"{name} is no folder, and the hub did not serve it: {reason}") from None
+            raise ValueError(
+                f"{name} is no folder, and the hub did not serve it: {reason}"
+            ) from None
         return cls(folder, folder.name)
 
     def settings(self, file: str, required: bool = False) -> dict[str, Any]:
@@ -142,6 +144,8 @@ class Checkpoint:
                 shutil.copyfile(self.folder / file, folder / file)
         save_file(tensors, folder / "model.partial", metadata={"format": "pt"})
         (folder / "model.partial").replace(folder / "model.safetensors")
-        config = self.settings("config.json") | {"cpsbs": {"format": EXPORT_FORMAT, "prefix": prefix}}
+        config = self.settings("config.json") | {
+            "cpsbs": {"format": EXPORT_FORMAT, "prefix": prefix}
+        }
         config |= dict.fromkeys(config.keys() & {"dtype", "torch_dtype"}, "float32")
         (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")

@@ -23,7 +23,9 @@ Sources = dict[str, Stored]
 def _refuse(config: Config, **implemented: tuple) -> None:
     for name, values in implemented.items():
         if config.get(name) is not None and config[name] not in values:
-            raise ValueError(f"the checkpoint sets {name} = {config[name]!r}, which is not implemented")
+            raise ValueError(
+                f"the checkpoint sets {name} = {config[name]!r}, which is not implemented"
+            )
 
 
 def _first(stored: Container[str], *names: str) -> Stored:
@@ -217,7 +219,9 @@ def describe(config: Config, stored: Container[str]) -> tuple[Transformer, Sourc
     """The decoder for a Hugging Face config, given the names of the checkpoint's tensors."""
     kind = config.get("model_type")
     if kind not in _FAMILIES:
-        raise ValueError(f"model_type {kind!r} is not implemented; these are: {', '.join(_FAMILIES)}")
+        raise ValueError(
+            f"model_type {kind!r} is not implemented; these are: {', '.join(_FAMILIES)}"
+        )
     _refuse(config, quantization_config=(), pruned_heads=({},))
     try:
         return _FAMILIES[kind](config, stored)

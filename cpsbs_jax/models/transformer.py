@@ -150,7 +150,9 @@ class Transformer:
         shared = _Shared(source, inputs.length, None, prompt.length)
         at = jnp.arange(prompt.ids.size)
         attend = self._attend_all(params, at, at <= at[:, None], prompt.length)
-        hidden, memory, looked = self._run(params, shared, self._embed_prompt(params, prompt), attend)
+        hidden, memory, looked = self._run(
+            params, shared, self._embed_prompt(params, prompt), attend
+        )
         padding = jnp.arange(inputs.ids.size) >= inputs.length
         coverage = looked[-1][0] + padding if source else None
         return shared._replace(prompt=memory), hidden[prompt.length - 1][None], coverage
@@ -196,7 +198,9 @@ class Transformer:
         if self.positions == "learned":
             x += params["positions"][at]
         # Past the model's positions the run fails on NaN; an index would be clamped in silence.
-        return jnp.where((at < self.max_positions)[:, None], x, jnp.nan) if self.max_positions else x
+        return (
+            jnp.where((at < self.max_positions)[:, None], x, jnp.nan) if self.max_positions else x
+        )
 
     def _attend_all(
         self, params: PyTree, at: Array, visible: Array, prompt_length: Array, side: str = "decoder"

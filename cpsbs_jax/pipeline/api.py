@@ -51,7 +51,9 @@ def estimate(
     """
     metrics = None if metric is None else _listed(metric)
     checked = EstimateOptions.of(options)
-    job = Estimating(model, sources, references, _listed(method), _listed(estimator), metrics, checked)
+    job = Estimating(
+        model, sources, references, _listed(method), _listed(estimator), metrics, checked
+    )
     return _gather(job(), job.skipped)
 
 

@@ -53,12 +53,17 @@ class Engine:
     def __init__(self, model: Model, sources: Sequence[str], options: Options):
         self.model, self.options = model, options
         self.sources = model.encode_sources(sources, options.max_new_tokens)
-        self._common = sharding.place((model.params, model.target(options, options.stop)), EVERYWHERE)
+        self._common = sharding.place(
+            (model.params, model.target(options, options.stop)), EVERYWHERE
+        )
         longest = max(map(len, self.sources), default=0)
         self._least_length = min(longest, _MODERATE_LENGTH) if len(sources) <= _FEW_INPUTS else 0
         self._pool: Any = None
         self._pool_for: Any = None
         self._batches: dict[tuple[int, int], Batch] = {}
+
+    def use_params(self, params: Any) -> None:
+        self._common = sharding.place(params, EVERYWHERE), self._common[1]
 
     def batch(self, k: int, runs: int) -> Batch:
         """The batch for requests of about `runs` runs. Raises if not even one run fits."""

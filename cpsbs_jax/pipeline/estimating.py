@@ -28,7 +28,10 @@ from cpsbs_jax.types import Beams
 DEFAULT_METHOD = "pivotal"
 ESTIMATORS = ("ht", "normalized", "hindsight", "frequency", "stepwise")
 ADDITIVE_METRICS = ("entropy", "length")
-_REWEIGHTED = {"hindsight": reweighting.hindsight_weights, "frequency": reweighting.frequency_weights}
+_REWEIGHTED = {
+    "hindsight": reweighting.hindsight_weights,
+    "frequency": reweighting.frequency_weights,
+}
 # Random streams. A run's own is followed by one for each estimator that decodes again.
 _MAIN, _PILOT = 0, 8
 
@@ -44,13 +47,18 @@ class _Measured(NamedTuple):
     def exhaustive(self) -> bool:
         """Whether every repeat holds all the probability, to rounding, each sequence once."""
         beams = self.beams
-        distinct = all(len(np.unique(t[v], axis=0)) == v.sum() for t, v in zip(beams.tokens, beams.valid, strict=True))
+        distinct = all(
+            len(np.unique(t[v], axis=0)) == v.sum()
+            for t, v in zip(beams.tokens, beams.valid, strict=True)
+        )
         mass = np.exp(beams.log_prob.astype(np.float64)).sum(axis=1)
         return distinct and bool(mass.min() > 1 - error_bars.ROUNDING)
 
 
 def _additive(log_probs: Array, cache: Any) -> Array:
-    return jnp.stack([stepwise.entropy(log_probs, cache), stepwise.length(log_probs, cache)], axis=1)
+    return jnp.stack(
+        [stepwise.entropy(log_probs, cache), stepwise.length(log_probs, cache)], axis=1
+    )
 
 
 class Estimating:
@@ -99,7 +107,9 @@ class Estimating:
     def _combine(self, estimators: list[str], metrics: list[str]) -> tuple[list, list[str]]:
         """The (method, estimator, metric) that exist, and why the others do not."""
         for estimator in set(estimators) - set(ESTIMATORS):
-            raise ValueError(f"there is no estimator {estimator!r}; choose from {', '.join(ESTIMATORS)}")
+            raise ValueError(
+                f"there is no estimator {estimator!r}; choose from {', '.join(ESTIMATORS)}"
+            )
         reasons = {}
         for row in itertools.product(self._strategies, estimators, metrics):
             method, estimator, metric = row
@@ -150,7 +160,9 @@ class Estimating:
             values = {
                 (estimator, metric): np.float64(beams.stepwise)[:, ADDITIVE_METRICS.index(metric)]
                 if estimator == "stepwise"
-                else weighted_estimate(log_weights[estimator], scores(metric), estimator == "normalized")
+                else weighted_estimate(
+                    log_weights[estimator], scores(metric), estimator == "normalized"
+                )
                 for estimator, metric in wanted
             }
             measured[line] = _Measured(beams, log_weights, values)
@@ -181,7 +193,9 @@ class Estimating:
             return Estimate(line, method, estimator, metric, unbiased)
         beams, log_weight = measured.beams, measured.log_weights[estimator]
         values, goal = measured.values[estimator, metric], self._options.target_error
-        bar = error_bars.error_bar(values, not error_bars.has_spread(values) and measured.exhaustive)
+        bar = error_bars.error_bar(
+            values, not error_bars.has_spread(values) and measured.exhaustive
+        )
         width = np.inf if bar.interval is None else np.max(bar.interval[1] - bar.estimate)
         warnings = _bar_warnings(bar) | {
             "uneven_weights": weights_are_uneven(log_weight),
@@ -219,7 +233,9 @@ def corpus_means(estimates: Iterable[Estimate]) -> list[Estimate]:
     return means
 
 
-def references_by_line(references: Sequence[str | Sequence[str]] | None, lines: int) -> list[list[str]]:
+def references_by_line(
+    references: Sequence[str | Sequence[str]] | None, lines: int
+) -> list[list[str]]:
     """Each line's non-blank references, from one string or one list for each line."""
     if references is None:
         return [[] for _ in range(lines)]
@@ -239,5 +255,7 @@ def _bar_warnings(bar: error_bars.ErrorBar) -> dict[str, bool]:
 
 
 def _plain(bar: error_bars.ErrorBar) -> tuple[Any, Any, Any]:
-    estimate, error, interval = (None if part is None else np.asarray(part).tolist() for part in bar)
+    estimate, error, interval = (
+        None if part is None else np.asarray(part).tolist() for part in bar
+    )
     return estimate, error, interval

@@ -51,13 +51,17 @@ def reading_bytes(model: Model, length: int) -> float:
     return _RUNTIME_BYTES + size_in_bytes(model.params) + scores
 
 
-def plan_batch(model: Model, options: Options, k: int, runs: int, inputs: int, longest: int) -> Batch:
+def plan_batch(
+    model: Model, options: Options, k: int, runs: int, inputs: int, longest: int
+) -> Batch:
     """The batch for `inputs` sources of up to `longest` tokens, with `runs` runs of width k each."""
     length, steps = padded_length(longest), options.max_new_tokens
     prompt = Prompt(np.zeros((1, length), np.int32), np.ones(1, np.int32))
     shared, cache, logits = prefill_shapes(model.decoder, model.params, prompt, steps)
     histories, state = split_histories(cache)
-    row = size_in_bytes(histories) * (1 + 1 / steps) + 2 * size_in_bytes((state, logits)) + 16 * steps
+    row = (
+        size_in_bytes(histories) * (1 + 1 / steps) + 2 * size_in_bytes((state, logits)) + 16 * steps
+    )
     selecting = 32 * k * logits.size + 16 * k * head_size(k, k * logits.size)
     # Rows come in calls of 16, so up to that many are spare.
     fixed = reading_bytes(model, length) + selecting + 16 * row

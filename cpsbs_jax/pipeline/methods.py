@@ -45,7 +45,9 @@ def build_strategies(methods: Sequence[str], options: Options) -> dict[str, Stra
         for name in _given(owner, options):
             voids = owner == "beam" and any(METHODS[method].weighted for method in methods)
             reason = ": it would void a sampler's weights" if voids else ""
-            raise ValueError(f"{name} goes with the method {owner}, not {', '.join(methods)}{reason}")
+            raise ValueError(
+                f"{name} goes with the method {owner}, not {', '.join(methods)}{reason}"
+            )
     return {method: _build(method, options) for method in methods}
 
 

@@ -118,7 +118,9 @@ def load(
     if prefix is None:
         prefix = DEFAULT_PREFIX if name in (DEFAULT_MODEL, "t5-small") else checkpoint.prefix
     check_segment(prefix, "the prefix")
-    config = checkpoint.settings("special_tokens_map.json") | checkpoint.settings("tokenizer_config.json")
+    config = checkpoint.settings("special_tokens_map.json") | checkpoint.settings(
+        "tokenizer_config.json"
+    )
     template = checkpoint.folder / "chat_template.jinja"
     if template.exists():
         config["chat_template"] = template.read_text(encoding="utf-8")

@@ -46,7 +46,9 @@ class Checked:
             ):
                 limits = " and ".join(f"{word} {bound:,}" for word, bound in bounds.items())
                 noun = "a whole number" if kind is int else "a finite number"
-                raise ValueError(f"{field.name} must be {noun} {limits}".strip() + f"; got {value!r}")
+                raise ValueError(
+                    f"{field.name} must be {noun} {limits}".strip() + f"; got {value!r}"
+                )
             object.__setattr__(self, field.name, kind(value))
 
     @classmethod
@@ -54,7 +56,9 @@ class Checked:
         """The options from keyword arguments, refusing any name that is not `allowed`."""
         names = list(allowed or cls.names())
         for name in given.keys() - set(names):
-            close = "".join(f"; did you mean {n}?" for n in difflib.get_close_matches(name, names, 1))
+            close = "".join(
+                f"; did you mean {n}?" for n in difflib.get_close_matches(name, names, 1)
+            )
             raise TypeError(f"there is no option {name} here{close}")
         return cls(**given)
 
@@ -96,14 +100,18 @@ class Options(ScoreOptions):
     diversity_penalty: float | None = option(
         None, float, "diverse_beam: the Hamming penalty; 0.5 by default.", 0
     )
-    length_penalty: float | None = option(None, float, "beam: divide by length to this power.", -8, 8)
+    length_penalty: float | None = option(
+        None, float, "beam: divide by length to this power.", -8, 8
+    )
     wu_length_penalty: float | None = option(
         None, float, "beam: divide by (5 + length)/6 to this power.", -8, 8
     )
     coverage_penalty: float | None = option(None, float, "beam: the weight of coverage.", 0, 1e6)
     length_model: Any = option(None, list, "beam: fit P(length) on these files: SOURCES,TARGETS.")
     future_cost: Any = option(None, str, "beam: a look-ahead heuristic, as module:function.")
-    sibling_penalty: float | None = option(None, float, "beam: the cost of each sibling rank.", 0, 1e6)
+    sibling_penalty: float | None = option(
+        None, float, "beam: the cost of each sibling rank.", 0, 1e6
+    )
     prune_threshold: float | None = option(None, float, "beam: drop what trails by more.", 0)
     prune_mass: float | None = option(
         None, float, "beam: keep the candidates that hold this share.", above=0, most=1
@@ -117,10 +125,14 @@ class SampleOptions(Options):
 
 @dataclasses.dataclass(frozen=True)
 class EstimateOptions(Options):
-    repeats: int = option(20, int, "Independent runs; the error bar comes from them.", 1, MAX_REPEATS)
+    repeats: int = option(
+        20, int, "Independent runs; the error bar comes from them.", 1, MAX_REPEATS
+    )
     inclusion_runs: int = option(10, int, "M of the hindsight and frequency estimators.", 1, 10_000)
     target_error: float | None = option(
         None, float, "Aim at a 95% interval of ± this, sized by a pilot of --repeats.", above=0
     )
-    max_repeats: int = option(1000, int, "The budget of target_error for each input.", 2, MAX_REPEATS)
+    max_repeats: int = option(
+        1000, int, "The budget of target_error for each input.", 2, MAX_REPEATS
+    )
     tokenize: str = option("13a", str, "sacrebleu's tokenizer for BLEU, such as zh or intl.")

@@ -115,7 +115,9 @@ def from_line(line: str | bytes, kind: type) -> Any:
     """The record of this `kind`. Fields that a user's script has added are ignored."""
 
     def build(kind: type, fields: dict[str, Any]) -> Any:
-        return kind(**{f.name: fields[f.name] for f in dataclasses.fields(kind) if f.name in fields})
+        return kind(
+            **{f.name: fields[f.name] for f in dataclasses.fields(kind) if f.name in fields}
+        )
 
     fields = json.loads(line)
     if fields["format"] != FORMAT:

@@ -25,7 +25,9 @@ def hindsight_weights(
     for first in range(0, len(forced) * runs, _RUNS_AT_ONCE):
         numbers = np.arange(first, min(first + _RUNS_AT_ONCE, len(forced) * runs))
         request = Request(line, len(numbers), forced[numbers // runs], first)
-        products.append(engine.run(proposal, [request], batch, stream)[line].report["log_inclusion"])
+        products.append(
+            engine.run(proposal, [request], batch, stream)[line].report["log_inclusion"]
+        )
     log_products = np.concatenate(products).astype(np.float64).reshape(-1, runs)
     log_inclusion = np.logaddexp.reduce(log_products, axis=1) - np.log(runs)
     log_weight = np.array(beams.log_weight, np.float64)

@@ -91,6 +91,8 @@ class Scoring:
 def _log_probs(decoder: Decoder, common: Any, batch: Any) -> Any:
     def on_device(common: Any, batch: Any) -> Any:
         (params, target), (prompts, (tokens, length)) = common, batch
-        return sequence_log_probs(decoder, params, prompts, tokens[:, None], length[:, None], target)
+        return sequence_log_probs(
+            decoder, params, prompts, tokens[:, None], length[:, None], target
+        )
 
     return sharding.on_each_device(on_device, (EVERYWHERE, BY_INPUT), BY_INPUT)(common, batch)

@@ -74,7 +74,9 @@ def plan(
 
 def prefill_shapes(decoder: Decoder, params: PyTree, inputs: PyTree, steps: int) -> tuple:
     """The shapes of (shared, cache, logits) for one of inputs [B, ...]."""
-    params, inputs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (params, inputs))
+    params, inputs = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (params, inputs)
+    )
     one = jax.tree.map(lambda x: x.update(shape=x.shape[1:]), inputs)
     leaves, structure = jax.tree.flatten((params, one))
     return _prefill_shapes(decoder, structure, tuple(leaves), steps)

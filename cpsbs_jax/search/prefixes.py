@@ -113,7 +113,13 @@ class Prefixes:
         only_child = jnp.full(logits.shape, -jnp.inf, jnp.float32).at[0].set(0.0)
         outlook = outlook._replace(log_probs=outlook.log_probs.at[-1].set(only_child))
         path = jnp.zeros((self.layout.rows, self.max_steps), jnp.int32)
-        return shared, Rows(outlook, cache, path, pool, jax.tree.map(lambda x: jnp.zeros(x.shape[1:], x.dtype), pool))
+        return shared, Rows(
+            outlook,
+            cache,
+            path,
+            pool,
+            jax.tree.map(lambda x: jnp.zeros(x.shape[1:], x.dtype), pool),
+        )
 
     def extend(
         self, shared: Any, rows: Rows, parent_row: Array, token: Array, live: Array, t: Array
@@ -139,7 +145,9 @@ class Prefixes:
         def store(i: Array, pool: list[Any]) -> list[Any]:
             def append(entries: Array, newest: Array) -> Array:
                 part = lax.dynamic_slice_in_dim(newest, i * narrow, narrow)[None]
-                return lax.dynamic_update_slice(entries, part, (t, i * narrow) + (0,) * (part.ndim - 2))
+                return lax.dynamic_update_slice(
+                    entries, part, (t, i * narrow) + (0,) * (part.ndim - 2)
+                )
 
             return jax.tree.map(append, pool, rows.newest)
 

@@ -19,7 +19,9 @@ class Ancestral(Strategy):
         self, key: Array, state: Any, hypotheses: Hypotheses, log_probs: Array
     ) -> tuple[Choice, Any]:
         forest, parent = tree.plant(jnp.exp(log_probs)), self.parents(hypotheses)
-        return self.choice(parent, tree.draw(uniform(key, (forest.depth, self.k)), forest, parent)), state
+        return self.choice(
+            parent, tree.draw(uniform(key, (forest.depth, self.k)), forest, parent)
+        ), state
 
     def parents(self, hypotheses: Hypotheses) -> Array:
         """Each slot continues itself, and all begin at the root in slot 0."""

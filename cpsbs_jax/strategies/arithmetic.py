@@ -41,5 +41,7 @@ class Arithmetic(Ancestral):
             return goes_left, _Codes(position, codes.width * side / (left + right))
 
         forest, parent = tree.plant(jnp.exp(log_probs)), self.parents(hypotheses)
-        token, state = tree.descend(uniform(key, (forest.depth, self.k)), forest, parent, state, narrow)
+        token, state = tree.descend(
+            uniform(key, (forest.depth, self.k)), forest, parent, state, narrow
+        )
         return self.choice(parent, token), state

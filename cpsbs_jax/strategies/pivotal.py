@@ -36,7 +36,9 @@ class Pivotal(Strategy):
         forest = tree.plant(mass * jnp.exp(jnp.minimum((log_scale - centre) + shift, 0)))
 
         # The units are the head's candidates, and one for each parent's other children together.
-        expected = jnp.concatenate([jnp.exp(jnp.minimum((head - centre) + shift, 0)), forest.totals])
+        expected = jnp.concatenate(
+            [jnp.exp(jnp.minimum((head - centre) + shift, 0)), forest.totals]
+        )
         parent = jnp.concatenate([head_index // vocabulary, jnp.arange(k)])
         order = jnp.argsort(parent)  # stable, so siblings stay in order of probability
         unit_key, token_key = jax.random.split(key)

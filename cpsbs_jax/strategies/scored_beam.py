@@ -54,7 +54,9 @@ class ScoredBeam(Strategy):
             kept = (mass >= nucleus_floor(mass.ravel(), self.prune_mass)) | finished[:, None]
             guided = jnp.where(kept, guided, -jnp.inf)
         best, token = jax.vmap(lambda row: largest(row, self.k))(guided)
-        best = jnp.where(best > -jnp.inf, best - self.sibling_penalty * jnp.arange(self.k), -jnp.inf)
+        best = jnp.where(
+            best > -jnp.inf, best - self.sibling_penalty * jnp.arange(self.k), -jnp.inf
+        )
         best = jnp.where(best >= best.max() - self.prune_threshold, best, -jnp.inf)
         champion = jnp.argmax(jnp.where(finished, hypotheses.score, -jnp.inf))
         best = best.at[champion, 0].set(jnp.where(finished.any(), jnp.inf, best[champion, 0]))
@@ -64,7 +66,9 @@ class ScoredBeam(Strategy):
 
     def _scores(self, log_prob: Array, beam: Hypotheses, length_log_probs: Array | None) -> Array:
         length = beam.step + 1
-        scores = log_prob / length**self.length_penalty / ((5 + length) / 6) ** self.wu_length_penalty
+        scores = (
+            log_prob / length**self.length_penalty / ((5 + length) / 6) ** self.wu_length_penalty
+        )
         if self.coverage_penalty is not None:
             if beam.log_coverage is None:
                 raise ValueError("a coverage penalty needs a model with cross-attention")

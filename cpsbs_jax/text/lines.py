@@ -52,7 +52,9 @@ def check_segment(segment: str, where: str) -> None:
         raise ValueError(f"{where} holds half of a surrogate pair, which is not text") from None
 
 
-def read_parallel(paths: list[str], encoding: str = "utf-8", jsonl: bool = False) -> list[list[str]]:
+def read_parallel(
+    paths: list[str], encoding: str = "utf-8", jsonl: bool = False
+) -> list[list[str]]:
     """The segments of files that go together line by line. `jsonl` applies to the first."""
     if paths.count("-") > 1:
         raise ValueError("only one file can come from standard input")

@@ -37,7 +37,9 @@ def metric_name(metric: str | Metric) -> str:
     return metric if isinstance(metric, str) else getattr(metric, "__name__", type(metric).__name__)
 
 
-def text_metric(metric: str | Metric, tokenize: str = "13a") -> Callable[[str, list[str], str], Any]:
+def text_metric(
+    metric: str | Metric, tokenize: str = "13a"
+) -> Callable[[str, list[str], str], Any]:
     """f(text, references, source) for "bleu", "chrf", "module:function" or a function."""
     if metric in REFERENCE_METRICS:
         sacre = scorer(metric, tokenize)

@@ -1,0 +1,107 @@
+"""Fine-tunes a model for the search that it will meet, into a folder that --model loads."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from cpsbs_jax.cli import common, terminal
+from cpsbs_jax.cli.common import InputFlags, ModelFlags
+from cpsbs_jax.cli.train_folder import TrainFolder
+from cpsbs_jax.pipeline.estimating import DEFAULT_METHOD, Estimating, corpus_means
+from cpsbs_jax.pipeline.model import Model
+from cpsbs_jax.pipeline.options import Checked, EstimateOptions, option
+from cpsbs_jax.pipeline.train_options import TrainOptions
+from cpsbs_jax.pipeline.training import State, Training
+from cpsbs_jax.text.lines import read_parallel
+
+
+@dataclasses.dataclass(frozen=True)
+class RunFlags(Checked):
+    references: Sequence[str] = option(
+        (), list, "Reference files. Rewards use all, losses the first."
+    )
+    targets: str | None = option(None, str, "Another name for one reference file.")
+    output: str | None = option(None, str, "A new folder for the model and its checkpoints.")
+    resume: bool = option(False, bool, "Go on from that folder's checkpoint, up to --steps.")
+    steps: int = option(100, int, "Updates in all.", 1)
+    checkpoint_every: int = option(50, int, "Steps between checkpoints.", 1)
+    eval_input: str | None = option(None, str, "Held-out sources, scored at each checkpoint.")
+    eval_references: Sequence[str] = option((), list, "Their reference files.")
+
+
+FLAGS = InputFlags, RunFlags, ModelFlags, TrainOptions
+
+
+def run(files: InputFlags, own: RunFlags, loading: ModelFlags, options: TrainOptions) -> None:
+    if not own.output or bool(own.references) == bool(own.targets):
+        raise ValueError("train needs --output, and one of --references and --targets")
+    if bool(own.eval_input) != bool(own.eval_references):
+        raise ValueError("--eval_input and --eval_references go together")
+    if loading.dtype != "float32":
+        raise ValueError("training needs --dtype=float32: bfloat16 would round the updates away")
+    folder = TrainFolder(own.output, own.resume)
+    sources, *streams = files.read(*(own.references or [str(own.targets)]))
+    references = list(zip(*streams, strict=True))
+    held_out = []
+    if own.eval_input:
+        held_out = read_parallel(
+            [own.eval_input, *own.eval_references], files.encoding, files.jsonl
+        )
+    model = loading.load()
+    job = Training(model, sources, references, options)
+    if len(job.lines) < len(sources):
+        terminal.say(f"note: {len(sources) - len(job.lines)} pairs with a blank side are left out")
+    settings = common.describe_run(model, loading, options, input=sources, references=references)
+    state, log = folder.begin(settings, job.start())
+    if state.step > own.steps:
+        raise ValueError(f"{own.output} is already at step {state.step}, past --steps")
+
+    def keep(state: State) -> None:
+        if held_out and not any("held_out" in e and e["step"] == state.step for e in log):
+            log.append({"step": state.step} | _evaluate(job.model_at(state), held_out, options))
+            terminal.say(_describe(log[-1], options))
+        if state.step:
+            folder.save(state, job.model_at(state), log)
+
+    with terminal.progress(own.steps, state.step, "step") as bar:
+        while True:
+            # A state is kept only once a step from it has worked: finite weights can still overflow.
+            following, figures = _advance(job, state, folder)
+            if state.step % own.checkpoint_every == 0 or state.step == own.steps:
+                keep(state)
+            if state.step == own.steps:
+                break
+            state = following
+            log.append({"step": state.step} | figures)
+            bar.set_postfix(figures, refresh=False)
+            bar.update()
+    if cut := sum(entry.get("unfinished", 0) for entry in log):
+        terminal.say(f"warning: {cut} sequences were cut at the limit of max_new_tokens")
+    terminal.say(f"wrote {own.output} after {state.step} steps")
+
+
+def _advance(job: Training, state: State, folder: TrainFolder) -> tuple[State, dict[str, float]]:
+    try:
+        return job.advance(state)
+    except FloatingPointError as error:
+        saved = folder.saved_steps
+        left = f"{folder.path} holds step {saved[-1]}" if saved else "no checkpoint was made yet"
+        raise FloatingPointError(f"stopped at step {state.step + 1}, as {error}; {left}") from None
+
+
+def _evaluate(model: Model, files: list[list[str]], options: TrainOptions) -> dict[str, Any]:
+    shared = "k", "temperature", "max_new_tokens", "seed", "tokenize", "memory_gb"
+    settings = EstimateOptions(repeats=2, **{name: getattr(options, name) for name in shared})
+    references = list(zip(*files[1:], strict=True))
+    job = Estimating(
+        model, files[0], references, [DEFAULT_METHOD], ["ht"], [options.metric], settings
+    )
+    means = corpus_means(record for records in job() for record in records)
+    if not means:
+        raise ValueError("every line of --eval_input is blank")
+    return {"held_out": means[0].estimate, "interval": means[0].interval}
+
+
+def _describe(entry: dict[str, Any], options: TrainOptions) -> str:
+    interval = " ({:.2f} to {:.2f})".format(*entry["interval"]) if entry["interval"] else ""
+    return f"step {entry['step']}: held-out expected {options.metric} {entry['held_out']:.2f}{interval}"

@@ -1,0 +1,101 @@
+"""Each loss after a likelihood warm start, for a small Transformer on a synthetic task."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+import cpsbs_jax
+from cpsbs_jax.pipeline.model import Model
+from cpsbs_jax.pipeline.train_options import TrainOptions
+from cpsbs_jax.pipeline.training import Training
+from cpsbs_jax.text.metrics import text_metric
+from experiments import figures, tiny
+from experiments.folder import Row
+from experiments.lab import Lab
+from experiments.settings import Settings
+from experiments.tables import distinct, grid, where
+
+PAIRS, BATCH, TOKENS, POINTS = 4000, 16, 12, 4
+WARM_RATE, RATE = 3e-3, 3e-4
+REWARDS = {"expected": "expected BLEU of a sample", "beam": "BLEU of beam search"}
+_COLOURS = {
+    "likelihood": "#444444",
+    "minimum_risk": "#0b7a75",
+    "beam_margin": "#7b2d8b",
+    "soft_beam": "#c98a00",
+    "actor_critic": "#b23a48",
+}
+
+
+def cells(settings: Settings) -> list[Row]:
+    """`repeats` is the number of seeds."""
+    return grid(loss=settings.losses, seed=range(settings.seed, settings.seed + settings.repeats))
+
+
+def measure(lab: Lab, loss: str, seed: int) -> Row:
+    steps = lab.settings.steps
+    job = _job(_warm_start(seed, lab.settings.warm_steps), loss, RATE, seed, steps // 2)
+    state, curve = job.start(), []
+    for point in np.linspace(0, steps, POINTS + 1).round():
+        while state.step < point:
+            state = job.advance(state)[0]
+        curve.append({"step": state.step} | _rewards(job.model_at(state), lab.settings.held_out))
+    return {"curve": curve}
+
+
+def _job(model: Model, loss: str, rate: float, seed: int, critic_warmup: int = 0) -> Training:
+    options = TrainOptions(
+        loss, rate, batch_size=BATCH, seed=seed, max_new_tokens=TOKENS, critic_warmup=critic_warmup
+    )
+    return Training(model, *tiny.pairs(PAIRS, seed=0), options)
+
+
+@functools.cache
+def _warm_start(seed: int, steps: int) -> Model:
+    with tempfile.TemporaryDirectory() as folder:
+        model = cpsbs_jax.load(tiny.write_checkpoint(Path(folder), seed, width=32, layers=2))
+    job = _job(model, "likelihood", WARM_RATE, seed)
+    state = job.start()
+    for _ in range(steps):
+        state = job.advance(state)[0]
+    return job.model_at(state)
+
+
+def _rewards(model: Model, count: int) -> Row:
+    seen = set(tiny.pairs(PAIRS, seed=0)[0])
+    fresh = [
+        pair for pair in zip(*tiny.pairs(2 * count, seed=1), strict=True) if pair[0] not in seen
+    ]
+    sources, targets = map(list, zip(*fresh[:count], strict=True))
+    options = {"k": 4, "max_new_tokens": TOKENS, "batch_size": BATCH}
+    estimates = cpsbs_jax.estimate(model, sources, targets, metric="bleu", repeats=2, **options)
+    bleu, found = text_metric("bleu"), cpsbs_jax.sample(model, sources, method="beam", **options)
+    beam = np.mean([bleu(s.best, [t], "") for s, t in zip(found, targets, strict=True)])
+    return {"expected": cpsbs_jax.corpus_means(estimates)[0].estimate, "beam": float(beam)}
+
+
+def summarise(lab: Lab, records: list[Row]) -> list[Row]:
+    """Held-out rewards, and their gains over the warm start: the mean and the range of the seeds."""
+    rows = []
+    for loss in distinct(records, "loss"):
+        curves = [record["curve"] for record in where(records, loss=loss)]
+        for i, point in enumerate(curves[0]):
+            rows.append({"loss": loss, "step": point["step"]})
+            for name in REWARDS:
+                start, now = (np.array([curve[j][name] for curve in curves]) for j in (0, i))
+                for label, values in ((name, now), (f"{name}_gain", now - start)):
+                    ends = {f"{label}_low": values.min(), f"{label}_high": values.max()}
+                    rows[-1] |= {label: values.mean()} | ends
+    return rows
+
+
+def draw(rows: list[Row]) -> Figure:
+    figure, axes = figures.panels(1, 2)
+    for panel, (name, title) in zip(axes[0], REWARDS.items(), strict=True):
+        for loss in distinct(rows, "loss"):
+            figures.curve(panel, where(rows, loss=loss), "step", name, loss, color=_COLOURS[loss])
+        panel.set(title=f"held-out {title}", xlabel="steps after the warm start")
+    return figures.with_legend(figure)
