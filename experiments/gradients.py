@@ -43,11 +43,11 @@ def sampled_gradients(
     beams = jax.tree.map(lambda leaf: leaf.reshape(trials, 1, REPEATS, *leaf.shape[1:]), beams)
     inputs = jnp.zeros((trials, 1, toy.vocabulary))
     batches = Rollouts.of(inputs, beams, jnp.asarray(exact.matches(beams.tokens)))
-    return np.asarray(_gradients(loss, params, batches))
+    return np.asarray(each_gradient(loss, params, batches))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _gradients(loss: MinimumRisk, params: Array, batches: Rollouts) -> Array:
+def each_gradient(loss: MinimumRisk, params: Array, batches: Rollouts) -> Array:
     return jax.vmap(jax.grad(loss), (None, 0))(params, batches)
 
 
@@ -70,7 +70,9 @@ def summarise(lab: Lab, records: list[Row]) -> list[Row]:
         row = {name: record[name] for name in ("temperature", "k", "method")}
         plain = where(records, **row | {"method": "ancestral"})
         row |= mean_band("variance", record["errors"])
-        rows.append(row | {"ratio": row["variance"] / np.mean(p["errors"]) for p in plain})
+        if plain:
+            row["ratio"] = row["variance"] / np.mean(plain[0]["errors"])
+        rows.append(row)
     return rows
 
 

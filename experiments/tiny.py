@@ -15,7 +15,10 @@ WORDS = tuple("abcdefghijkl")
 _CONTROLS = ("<pad>", "</s>", "<unk>")
 
 
-def write_checkpoint(folder: Path, seed: int = 0, width: int = 16, layers: int = 1) -> Path:
+def write_checkpoint(
+    folder: Path, seed: int = 0, width: int = 16, layers: int = 1, **sizes: int
+) -> Path:
+    """`sizes` are further entries of its config.json."""
     folder.mkdir(parents=True, exist_ok=True)
     vocabulary = {word: i for i, word in enumerate(_CONTROLS + WORDS)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
@@ -34,7 +37,7 @@ def write_checkpoint(folder: Path, seed: int = 0, width: int = 16, layers: int =
         "num_heads": 4,
         "num_layers": layers,
         "scale_decoder_outputs": False,
-    }
+    } | sizes
     (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
     model, sources = describe(config, ())
     shapes = traverse_util.flatten_dict(jax.eval_shape(model.init, jax.random.key(0)), sep="/")

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -11,10 +12,20 @@ from scipy import special, stats
 
 ROOT = Path(__file__).parent.parent
 LEVEL = 1e-4
+COMMAND = sys.executable, "-m", "cpsbs_jax"
 
 
 def fixture(name):
     return json.loads((ROOT / "tests" / "fixtures" / name).read_text(encoding="utf-8"))
+
+
+def records(path):
+    def refuse(constant):
+        raise ValueError(f"{constant} is not strict JSON")
+
+    return [
+        json.loads(line, parse_constant=refuse) for line in Path(path).read_bytes().splitlines()
+    ]
 
 
 def shared(path):

@@ -1,0 +1,30 @@
+# Each target sets up what it needs in $(VENV), from Python 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST = $(VENV)/bin/python -m pytest -q
+
+.PHONY: demo test test-slow lint
+
+demo: $(VENV)/.installed
+	$(VENV)/bin/cpsbs estimate --input=examples/demo.en --references=examples/demo.fr \
+		--method=ancestral,sbs,cpsbs,pivotal --metric=bleu,entropy --k=10 --temperature=0.3
+
+test: $(VENV)/.tools
+	$(PYTEST) -n auto --maxprocesses=4 --dist=loadfile $(ARGS)
+
+test-slow: $(VENV)/.tools
+	$(PYTEST) -m slow $(ARGS)
+
+lint: $(VENV)/.tools
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install -q --no-compile -e .
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.installed
+	$(VENV)/bin/python -m pip install -q --no-compile -e '.[test,lint]'
+	touch $@

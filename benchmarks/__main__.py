@@ -1,0 +1,37 @@
+"""python -m benchmarks --input=SENTENCES [--benchmark=decoding,selection,...]"""
+
+import sys
+from collections.abc import Sequence
+
+from benchmarks import agreement, commands, decoding, parts
+from benchmarks.measuring import hardware, in_fresh_process, markdown
+from benchmarks.settings import Settings
+from cpsbs_jax.cli import flags, process
+
+BENCHMARKS = {
+    "decoding": decoding.run,
+    "selection": parts.selection,
+    "utilities": parts.utilities,
+    "scaling": commands.scaling,
+    "memory": commands.memory,
+    "agreement": agreement.run,
+}
+
+
+def launch(arguments: Sequence[str]) -> None:
+    if flags.wants_help(arguments):
+        print(f"usage: {__doc__}\n\nBenchmarks: {', '.join(BENCHMARKS)}\n")
+        print(flags.describe(flags.fields_of([Settings])))
+        return
+    (settings,) = flags.parse([Settings], arguments)
+    for name in set(settings.benchmark) - BENCHMARKS.keys():
+        raise ValueError(f"there is no benchmark {name!r}; choose from {', '.join(BENCHMARKS)}")
+    # A process that has touched an accelerator holds its memory, so this one keeps off it.
+    print(in_fresh_process(hardware))
+    for name in settings.benchmark:
+        rows = in_fresh_process(BENCHMARKS[name], settings)
+        print(f"\n## {name}\n\n{markdown(rows)}", flush=True)
+
+
+if __name__ == "__main__":
+    sys.exit(process.exit_status(lambda: launch(sys.argv[1:])))

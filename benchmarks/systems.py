@@ -1,0 +1,106 @@
+"""Each system as one function from sentences to its K results for each, best first."""
+
+import dataclasses
+import tempfile
+import warnings
+from collections.abc import Callable
+
+from benchmarks.measuring import in_fresh_process, threads
+from benchmarks.settings import PEERS
+from cpsbs_jax import load, sample
+from cpsbs_jax.pipeline.model import DEFAULT_PREFIX
+
+TEMPERATURE, MAX_TOKENS = 0.3, 256
+# (sentences, k, batch size, a fixed number of steps or None) -> texts
+Translate = Callable[[list[str], int, int | None, int | None], list[list[str]]]
+
+
+def build(system: str, folder: str, length_penalty: float = 0.0) -> Translate:
+    if system not in PEERS:
+        return _ours(system, folder, length_penalty)
+    try:
+        peer = _transformers if system == "transformers" else _ctranslate2
+        return peer(folder, length_penalty)
+    except ImportError as error:
+        raise ValueError(f"{error}; install the peers extra, or leave {system} out") from None
+
+
+def _ours(method: str, folder: str, length_penalty: float) -> Translate:
+    warnings.filterwarnings("ignore", "[0-9]+ sequences were cut")
+    model = load(folder, prefix=DEFAULT_PREFIX)
+    endless = dataclasses.replace(model, decoder=dataclasses.replace(model.decoder, eos_ids=()))
+    options = {"length_penalty": length_penalty} if length_penalty else {"temperature": TEMPERATURE}
+
+    def translate(
+        texts: list[str], k: int, batch: int | None, steps: int | None
+    ) -> list[list[str]]:
+        sizes = {"k": k, "batch_size": batch, "max_new_tokens": steps or MAX_TOKENS}
+        samples = sample(endless if steps else model, texts, method=method, **sizes, **options)
+        return [
+            [h.text for h in sorted(s.hypotheses, key=lambda h: -(h.score or 0))] for s in samples
+        ]
+
+    return translate
+
+
+def _transformers(folder: str, length_penalty: float) -> Translate:
+    import torch
+    import transformers
+
+    torch.set_num_threads(threads())
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+    def translate(
+        texts: list[str], k: int, batch: int | None, steps: int | None
+    ) -> list[list[str]]:
+        order, found = sorted(range(len(texts)), key=lambda i: len(texts[i])), {}
+        for start in range(0, len(texts), batch or 1):
+            part = order[start : start + (batch or 1)]
+            prompts = [DEFAULT_PREFIX + texts[i] for i in part]
+            ids = model.generate(
+                **tokenizer(prompts, padding=True, return_tensors="pt"),
+                num_beams=k,
+                num_return_sequences=k,
+                length_penalty=length_penalty,
+                min_new_tokens=steps,
+                max_new_tokens=steps or MAX_TOKENS,
+            )
+            decoded = tokenizer.batch_decode(ids, skip_special_tokens=True)
+            found |= {i: decoded[n * k : (n + 1) * k] for n, i in enumerate(part)}
+        return [found[i] for i in range(len(texts))]
+
+    return translate
+
+
+def convert_for_ctranslate2(folder: str, converted: str) -> None:
+    import ctranslate2
+
+    ctranslate2.converters.TransformersConverter(folder).convert(converted, force=True)
+
+
+def _ctranslate2(folder: str, length_penalty: float) -> Translate:
+    import ctranslate2
+    import tokenizers
+
+    tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
+    with tempfile.TemporaryDirectory() as converted:
+        in_fresh_process(convert_for_ctranslate2, folder, converted)
+        model = ctranslate2.Translator(converted, compute_type="float32", intra_threads=threads())
+
+    def translate(
+        texts: list[str], k: int, batch: int | None, steps: int | None
+    ) -> list[list[str]]:
+        results = model.translate_batch(
+            [tokenizer.encode(DEFAULT_PREFIX + text).tokens for text in texts],
+            max_batch_size=batch or 1,
+            beam_size=k,
+            num_hypotheses=k,
+            length_penalty=length_penalty,
+            min_decoding_length=steps or 1,
+            max_decoding_length=steps or MAX_TOKENS,
+        )
+        ids = ([list(map(tokenizer.token_to_id, h)) for h in r.hypotheses] for r in results)
+        return list(map(tokenizer.decode_batch, ids))
+
+    return translate

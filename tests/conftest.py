@@ -1,0 +1,38 @@
+import os
+
+import jax
+import pytest
+
+import cpsbs_jax
+from cpsbs_jax.cli import main, process
+from experiments import tiny
+
+
+def pytest_configure(config):
+    """Workers and subprocesses share compiled programs; compiling is most of the suite's time."""
+    cache = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(config.cache.mkdir("jax")))
+    jax.config.update("jax_compilation_cache_dir", cache)
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return tiny.write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tiny_folder):
+    return cpsbs_jax.load(tiny_folder)
+
+
+@pytest.fixture
+def cpsbs(tmp_path, monkeypatch, capfd):
+    """Runs the command in this process, in a folder with src and ref: (status, out, err)."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "src").write_text("a b c\n\nd e f g\nh i\n")
+    (tmp_path / "ref").write_text("b c d\n\ne f g h\ni j\n")
+
+    def run(*arguments):
+        status = process.exit_status(lambda: main.dispatch(list(map(str, arguments))))
+        return status, *capfd.readouterr()
+
+    return run

@@ -1,0 +1,85 @@
+"""Every method on the real checkpoints. It takes many minutes, so only `make test-slow` runs it."""
+
+import jax
+import numpy as np
+import pytest
+
+import cpsbs_jax
+from cpsbs_jax.pipeline.methods import METHODS
+from tests.test_checkpoints import CAUSAL, T5S, column, load
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
+
+
+def assert_sound(sample, method, k):
+    found = sample.hypotheses
+    assert len(found) == (1 if method == "greedy" else k)
+    assert np.isfinite([[h.log_prob, h.model_log_prob, h.log_weight or 0] for h in found]).all()
+    if METHODS[method].distinct:
+        assert len({tuple(h.tokens) for h in found}) == len(found)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_wide_beams_at_extreme_temperatures(method):
+    for temperature in (0.01, 0.3, 2.0):
+        options = {"method": method, "k": 200, "temperature": temperature, "max_new_tokens": 16}
+        (sample,) = cpsbs_jax.sample(load(T5S[0]), column(T5S[0], "source")[:1], **options)
+        assert_sound(sample, method, 200)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("name", CAUSAL)
+def test_every_method_on_decoder_only_models(name, method):
+    model, sources = load(name), column(name, "source")[:1]
+    (sample,) = cpsbs_jax.sample(model, sources, method=method, k=4, max_new_tokens=10)
+    assert_sound(sample, method, 4)
+    if method != "greedy":
+        tokens = np.array([[[*h.tokens, *[0] * 10][:10] for h in sample.hypotheses]])
+        length = np.array([[len(h.tokens) for h in sample.hypotheses]])
+        arguments = model.decoder, model.params, model.prompts(sources), tokens, length
+        forced = cpsbs_jax.sequence_log_probs(*arguments)[0][0]
+        np.testing.assert_allclose([h.log_prob for h in sample.hypotheses], forced, atol=2e-3)
+
+
+def test_two_token_entropy_against_the_exact_sum():
+    model, sources = load(T5S[0]), column(T5S[0], "source")[:1]
+    prompt = jax.tree.map(lambda leaf: leaf[0], model.prompts(sources))
+    shared, cache, logits = jax.jit(model.decoder.prefill, static_argnums=2)(
+        model.params, prompt, 2
+    )
+
+    @jax.jit
+    def next_entropy(params, tokens):
+        def one(token):
+            log_probs = jax.nn.log_softmax(
+                model.decoder.step(params, shared, cache, token, jax.numpy.int32(0))[1]
+            )
+            return -(jax.numpy.exp(log_probs) * log_probs).sum()
+
+        return jax.vmap(one)(tokens)
+
+    tokens = np.arange(logits.size)
+    second = np.concatenate([next_entropy(model.params, part) for part in np.split(tokens, 128)])
+    first = np.float64(jax.nn.log_softmax(logits))
+    exact = np.exp(first) @ (np.where(tokens == 1, 0, second) - first)
+    methods = ["ancestral", "sbs", "sum_and_sample", "pivotal"]
+    for record in cpsbs_jax.estimate(
+        model, sources, method=methods, max_new_tokens=2, repeats=1000
+    ):
+        print(record.method, record.estimate, record.std_error, exact)
+        assert abs(record.estimate - exact) < 4 * record.std_error
+
+
+def test_thirty_steps_of_minimum_risk_raise_expected_bleu(cpsbs, tmp_path):
+    sources, targets = column(T5S[0], "source"), column(T5S[0], "target")
+    (tmp_path / "src").write_text("\n".join(sources), encoding="utf-8")
+    (tmp_path / "ref").write_text("\n".join(targets), encoding="utf-8")
+    assert cpsbs("train", "--input=src", "--references=ref", "--steps=30", "--output=run")[0] == 0
+    before, after = (
+        cpsbs_jax.corpus_means(
+            cpsbs_jax.estimate(model, sources, targets, metric="bleu", repeats=5)
+        )[0]
+        for model in (load(T5S[0]), cpsbs_jax.load("run"))
+    )
+    print(before, after)
+    assert after.interval[0] > before.interval[1] + 1

@@ -1,0 +1,195 @@
+"""The command, as a user runs it."""
+
+import io
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import cpsbs_jax
+from cpsbs_jax.cli.main import COMMANDS
+from cpsbs_jax.pipeline import engine
+from cpsbs_jax.pipeline.model import padded_length
+from cpsbs_jax.pipeline.options import MAX_TOKENS
+from tests.support import COMMAND, records
+
+
+@pytest.fixture
+def small(tiny_folder):
+    return f"--model={tiny_folder}", "--input=src", "--k=3", "--max_new_tokens=4"
+
+
+def test_help_lists_every_commands_flags(cpsbs):
+    status, out, _ = cpsbs("--help")
+    assert status == 0 and all(f"cpsbs {name}:" in out for name in COMMANDS)
+    status, out, _ = cpsbs("score", "--help")
+    assert status == 0 and "--targets" in out and "--method" not in out
+
+
+def test_sample_writes_the_librarys_records(cpsbs, small, tiny_model):
+    status, out, err = cpsbs("sample", *small, "--output=out", "--text_output=best")
+    found = records("out")
+    assert (status, out) == (0, "") and err.count("cut at the limit of max_new_tokens") == 1
+    assert [(r["format"], r["line"], r["repeat"]) for r in found] == [
+        (1, n, 0) for n in (1, 2, 3, 4)
+    ]
+    assert [len(r["hypotheses"]) for r in found] == [3, 0, 3, 3]
+    with pytest.warns(UserWarning, match="cut at the limit"):
+        expected = cpsbs_jax.sample(tiny_model, [r["source"] for r in found], k=3, max_new_tokens=4)
+    assert cpsbs_jax.read_samples("out") == expected
+    assert Path("best").read_text().split("\n") == [sample.best for sample in expected] + [""]
+    notes = json.loads(Path("out.run.json").read_text())
+    assert notes["complete"] and notes["settings"]["k"] == 3 and "jax" in notes["versions"]
+
+
+def test_score_reads_standard_input(cpsbs, tiny_folder, tiny_model, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbfa\r\n\r\nb\r\nc")))
+    _, out, _ = cpsbs("score", f"--model={tiny_folder}", "--input=-", "--targets=ref", "--output=-")
+    expected = cpsbs_jax.score(tiny_model, ["a", "", "b", "c"], ["b c d", "", "e f g h", "i j"])
+    assert [json.loads(line)["log_prob"] for line in out.splitlines()] == [
+        s.log_prob for s in expected
+    ]
+
+
+def test_estimate_keeps_blank_lines_out_of_the_corpus_mean(cpsbs, small):
+    Path("mine.py").write_text("def words(text, references):\n    return [len(references), 2]\n")
+    flags = "--references=ref,src", "--metric=bleu,mine:words", "--repeats=4"
+    assert cpsbs("estimate", *small, *flags, "--output=out")[0] == 0
+    bleu = [r["estimate"] for r in records("out") if r["metric"] == "bleu"]
+    notes = json.loads(Path("out.run.json").read_text())
+    assert bleu.pop(1) is None and notes["signatures"]["bleu"].startswith("nrefs:2|")
+    means = [mean["estimate"] for mean in notes["corpus_means"]]
+    assert means == [pytest.approx(np.mean(bleu)), pytest.approx([2, 2], abs=1e-4)]
+    table = cpsbs("estimate", *small, *flags)[1].splitlines()
+    assert table[-3].split()[:5] == ["mean", "pivotal", "ht", "bleu", f"{means[0]:.4f}"]
+    assert "one repeat gives no" in cpsbs("estimate", *small, "--repeats=1")[2]
+
+
+def test_mbr_from_a_saved_file_equals_mbr_from_the_input(cpsbs, small):
+    cpsbs("sample", *small, "--output=samples")
+    cpsbs("mbr", "--samples=samples", "--output=saved", "--top=2")
+    _, out, _ = cpsbs("mbr", *small, "--output=fresh", "--top=2", "--text_output=-")
+    assert records("saved") == records("fresh") and records("saved")[1]["expected_utility"] is None
+    assert out.split("\n") == [record["text"] for record in records("saved")] + [""]
+    assert cpsbs("rescore", "--samples=samples", small[0], "--output=ranked")[0] == 0
+    assert [record["line"] for record in records("ranked")] == [1, 2, 3, 4]
+
+
+def test_text_cannot_steer_the_terminal_or_add_a_line(cpsbs):
+    hypothesis = {"text": "a\x1b[2J\nb\u2028c", "tokens": [1], "finished": True}
+    hypothesis |= dict.fromkeys(["log_prob", "model_log_prob", "log_weight"], 0.0)
+    sample = {"format": 1, "line": 2, "repeat": 0, "source": "x", "method": "cpsbs"}
+    Path("samples").write_text(json.dumps(sample | {"hypotheses": [hypothesis]}))
+    _, out, _ = cpsbs("mbr", "--samples=samples", "--text_output=best")
+    assert out.splitlines()[1].endswith(r"a\x1b[2J\nb\u2028c")
+    assert Path("best").read_text() == "\na\x1b[2J b c\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("sample --input=missing", "missing"),
+        ("sample --model=./no/such/folder", "no/such/folder"),
+        ("sample --k=0", "k must be"),
+        ("sample --k=many", "--k"),
+        ("sample --temperature=0", "temperature must be"),
+        ("sample --temperature=nan", "temperature must be"),
+        ("sample --temprature=1", "temprature"),
+        ("sample extra", "'extra' is not a flag"),
+        ("sample --method=best", "no method 'best'"),
+        ("sample --length_penalty=1", "void a sampler's weights"),
+        ("sample --method=sbs --prune_mass=0.9", "void a sampler's weights"),
+        ("sample --max_new_tokens=5000", "at most 4,096"),
+        ("sample --k=1000 --max_new_tokens=4000 --memory_gb=0.6", "limit (memory_gb)"),
+        ("sample --input=long", "line 2 has 5,001 tokens; the limit is 4,096"),
+        ("sample --output=./src", "would write over src"),
+        ("sample --output=link", "would write over src"),
+        ("sample --output=no/out", "folder does not exist"),
+        ("estimate --references=long", "src has 4 lines, but long has 2"),
+        ("estimate --metric=bleu", "needs references"),
+        ("estimate --metric=absent:f", "cannot import absent:f"),
+        ("estimate --method=beam", "gives no estimate"),
+        ("estimate --estimator=hindsight", "for cpsbs alone"),
+        ("mbr --input= --samples=src", "does nothing with --samples"),
+        ("train --references=ref", "is a file"),
+        ("decode", "expected a command"),
+    ],
+)
+def test_bad_input_gets_one_line_and_harms_nothing(cpsbs, small, arguments, cause):
+    Path("out").write_text("precious")
+    Path("long").write_text("a\n" + "b " * 5000)
+    Path("link").symlink_to("src")
+    command, *flags = arguments.split()
+    status, _, err = cpsbs(command, *small, "--output=out", *flags)
+    assert status == 1 and len(err.splitlines()) == 1 and cause in err
+    assert Path("out").read_text() == "precious" and Path("src").read_text().startswith("a b c")
+
+
+def test_nan_logits_leave_an_existing_output_as_it_was(cpsbs, small, tiny_folder):
+    weights = shutil.copytree(tiny_folder, Path("broken")) / "model.safetensors"
+    save_file(
+        load_file(weights) | {"decoder.final_layer_norm.weight": np.full(16, np.nan)}, weights
+    )
+    Path("out").write_text("precious")
+    status, _, err = cpsbs("sample", *small, "--model=broken", "--output=out")
+    assert status == 1 and "NaN" in err and Path("out").read_text() == "precious"
+
+
+@pytest.mark.parametrize("command", ["sample", "estimate"])
+def test_a_run_cut_anywhere_resumes_to_the_same_bytes(cpsbs, small, command):
+    arguments = command, *small, "--repeats=4", "--output=out"
+    _, _, warnings = cpsbs(*arguments)
+    whole, notes = Path("out").read_bytes(), Path("out.run.json").read_text()
+    for size in (0, 20, whole.index(b"\n") + 1, len(whole) // 2, len(whole) - 1, len(whole)):
+        os.truncate("out", size)
+        assert cpsbs(*arguments, "--resume") == (0, "", warnings)
+        assert (Path("out").read_bytes(), Path("out.run.json").read_text()) == (whole, notes)
+    assert "its seed was 0 and is now 1" in cpsbs(*arguments, "--resume", "--seed=1")[2]
+    Path("src").write_text("a b d\n\nd e f g\nh i\n")
+    assert "its input has changed" in cpsbs(*arguments, "--resume")[2]
+    assert Path("out").read_bytes() == whole
+
+
+def test_a_full_disk_spares_the_old_output_and_the_run_resumes(cpsbs, small):
+    Path("src").write_text("a b c\n" * 12)
+    cpsbs("sample", *small, "--output=whole")
+    Path("out").write_text("precious")
+    limited = ["sh", "-c", 'ulimit -f 8; exec "$@"', "sh", *COMMAND]
+    done = subprocess.run(
+        [*limited, "sample", *small, "--output=out"], capture_output=True, text=True
+    )
+    assert done.returncode == 1 and "too large" in done.stderr and "Traceback" not in done.stderr
+    assert Path("out").read_text() == "precious" and Path("out.partial").stat().st_size > 0
+    assert cpsbs("sample", *small, "--output=out", "--resume")[0] == 0
+    assert Path("out").read_bytes() == Path("whole").read_bytes()
+    assert not list(Path().glob("*partial*"))
+
+
+@pytest.mark.parametrize("end", ["interrupt", "closed pipe"])
+def test_an_interrupt_and_a_closed_pipe_end_quietly(cpsbs, small, end):
+    Path("src").write_text("a b c\n" * 3000)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    default = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(
+        [*COMMAND, "sample", *small, "--batch_size=4"], **pipes, **default
+    ) as run:
+        assert b"log_prob" in run.stdout.readline()
+        run.send_signal(signal.SIGINT) if end == "interrupt" else run.stdout.close()
+        assert run.wait() == (-signal.SIGINT if end == "interrupt" else 141)
+        assert run.stderr.read() == b""
+
+
+def test_lengths_need_eight_programs_and_a_temperature_sweep_none(cpsbs, small):
+    assert len({padded_length(length) for length in range(1, MAX_TOKENS + 1)}) == 8
+    cpsbs("sample", *small)
+    compiled = engine._decode._cache_size()
+    for flag in ("--temperature=0.3", "--temperature=2", "--seed=9"):
+        assert cpsbs("sample", *small, flag)[0] == 0
+    assert engine._decode._cache_size() == compiled

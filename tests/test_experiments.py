@@ -1,0 +1,75 @@
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from sacrebleu import DATASETS
+
+from cpsbs_jax.cli import flags
+from experiments.__main__ import launch
+from experiments.folder import Folder
+from experiments.lab import Lab
+from experiments.settings import Places, Settings
+from tests.support import ROOT, records
+
+SMOKE = sorted(path.stem for path in ROOT.glob("configs/*smoke*.flags"))
+RESULTS = sorted(path.name for path in ROOT.glob("results/*") if path.is_dir())
+
+
+def config(name):
+    return f"--flagfile={ROOT / 'configs' / name}.flags"
+
+
+@pytest.mark.parametrize("name", SMOKE)
+def test_smoke_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    launch([config(name)])
+    assert Folder(f"runs/{name}").read_summary()
+    assert Path(f"runs/{name}/figure.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_killed_run_resumes_to_the_same_results(tmp_path):
+    arguments = [
+        config("rmse_smoke"),
+        "--temperatures=" + ",".join(str(t / 10) for t in range(1, 21)),
+    ]
+    killed, whole = tmp_path / "killed", tmp_path / "whole"
+    launch([*arguments, f"--output={whole}"])
+    command = [sys.executable, "-m", "experiments", *arguments, f"--output={killed}"]
+    with subprocess.Popen(command, cwd=ROOT) as run:
+        while run.poll() is None and not any(
+            p.stat().st_size for p in killed.glob("records.jsonl")
+        ):
+            time.sleep(0.001)
+        run.kill()
+    assert 0 < len(records(killed / "records.jsonl")) < 40
+    with (killed / "records.jsonl").open("a") as file:
+        file.write('{"method": "piv')
+    with pytest.raises(ValueError, match="its repeats was 4 and is now 5"):
+        launch([*arguments, f"--output={killed}", "--repeats=5"])
+    launch([*arguments, f"--output={killed}"])
+    for name in ("records.jsonl", "summary.csv"):
+        assert (killed / name).read_bytes() == (whole / name).read_bytes()
+
+
+def test_a_test_set_comes_through_sacrebleus_loader(tmp_path, monkeypatch):
+    monkeypatch.setattr(DATASETS["wmt14"], "_outdir", str(tmp_path))
+    for field in DATASETS["wmt14"].fieldnames("en-fr"):
+        (tmp_path / f"wmt14.en-fr.{field}").write_text(f"{field} 1\n{field} 2\n{field} 3\n")
+    lab = Lab(Settings(lines=["3", "1-2"]), Places())
+    assert (lab.sources[:2], lab.references[0]) == (["src 3", "src 1"], ["ref 3"])
+    with pytest.raises(ValueError, match="lines 1 to 3"):
+        print(Lab(Settings(lines=["4"]), Places()).rows)
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_each_committed_figure_comes_from_its_config_and_summary(name, tmp_path):
+    settings, _ = flags.parse([Settings, Places], [config(name)])
+    folder = Folder(shutil.copytree(ROOT / "results" / name, tmp_path / name))
+    for field, value in vars(settings).items():
+        assert folder.settings[field] == (list(value) if isinstance(value, tuple) else value)
+    (folder.path / "figure.png").unlink()
+    launch([f"--output={folder.path}", "--redraw"])
+    assert (folder.path / "figure.png").stat().st_size > 5000

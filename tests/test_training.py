@@ -1,0 +1,121 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from cpsbs_jax import decode, training
+from cpsbs_jax.strategies import BeamSearch, Pivotal
+from experiments import exact, gradients
+from tests import toys
+from tests.support import assert_mean
+from tests.toys import PARAMS, SAMPLERS, TOY, K
+
+INPUT = jnp.zeros((1, 4))
+# The root's row and its children's: each of these gets a gradient in many runs.
+OFTEN = np.s_[..., :5, :]
+
+
+def sampled_gradients(loss, strategy):
+    beams = toys.run(strategy, temperature=loss.temperature)
+    beams = jax.tree.map(lambda leaf: leaf.reshape(-1, 1, 2, *leaf.shape[1:]), beams)
+    inputs = jnp.zeros((toys.RUNS // 2, 1, 4))
+    batches = training.Rollouts.of(inputs, beams, exact.matches(beams.tokens))
+    return np.asarray(gradients.each_gradient(loss, PARAMS, batches))
+
+
+@pytest.mark.parametrize("method", SAMPLERS)
+def test_the_mean_minimum_risk_gradient_is_exact(method):
+    found = sampled_gradients(training.MinimumRisk(TOY, 0.8), SAMPLERS[method](K))
+    truth = gradients.exact_gradient(TOY, PARAMS, 0.8)
+    assert_mean(found[OFTEN], truth[OFTEN])
+    assert_mean(found[:, 5:].sum(axis=1), truth[5:].sum(axis=0))
+
+
+def test_a_baseline_from_the_same_set_is_biased():
+    found = sampled_gradients(training.MinimumRisk(TOY, 0.8, "own_set_biased"), Pivotal(K))
+    with pytest.raises(AssertionError):
+        assert_mean(found[OFTEN], gradients.exact_gradient(TOY, PARAMS, 0.8)[OFTEN])
+
+
+def plain_margin_loss(log_probs, reference, k, margin):
+    mass = {}
+    for tokens, log_prob in log_probs.items():
+        for n in range(1, len(tokens) + 1):
+            mass[tokens[:n]] = np.logaddexp(mass.get(tokens[:n], -np.inf), log_prob)
+    beam, loss = [()], 0.0
+    for n in range(1, len(reference) + 1):
+        own = reference[:n]
+        rivals = [
+            y for y in mass if y != own and (y[:-1] in beam or (y in beam and y in log_probs))
+        ]
+        rivals.sort(key=lambda y: -mass[y])
+        shortfall = margin + mass[rivals[0 if n == len(reference) else k - 1]] - mass[own]
+        loss += max(shortfall, 0)
+        beam = [own] if shortfall > 0 else [own, *rivals[: k - 1]]
+    return loss
+
+
+def test_the_margin_loss_is_zero_exactly_when_the_reference_stays_ahead():
+    loss, zeros = jax.jit(jax.value_and_grad(training.BeamMargin(TOY, k=2, margin=0.5))), 0
+    for seed in range(8):
+        params = 2 * np.random.default_rng(seed).normal(size=PARAMS.shape).astype(np.float32)
+        log_probs = TOY.enumerate(params)
+        for reference in log_probs:
+            batch = training.Pairs(INPUT, exact.padded([reference], 3), np.array([len(reference)]))
+            value, gradient = loss(params, batch)
+            expected = plain_margin_loss(log_probs, reference, 2, 0.5)
+            assert value == pytest.approx(expected, abs=1e-4)
+            assert (value == 0) == (expected == 0) == (not gradient.any())
+            zeros += expected == 0
+    assert zeros >= 3
+
+
+def test_the_soft_beams_loss_tends_to_the_hard_beams(tiny_model):
+    decoder, params = tiny_model.decoder, tiny_model.params
+    # A likelier end token lets some hypotheses finish on the way.
+    params = params | {"embedding": params["embedding"].at[1].set(0.9 * params["embedding"][14])}
+    inputs = tiny_model.prompts(["a b c", "d e f g", "h i", "j k l a", "e b", "c"])
+    tokens = exact.padded(
+        [(14, 14, 5, 1), (5, 11, 1), (14, 1), (1,), (3, 14, 13, 14, 1), (7, 1)], 5
+    )
+    batch, keys = training.Pairs(inputs, tokens, (tokens > 0).sum(axis=1)), jax.random.key(0)
+    beams = decode(
+        decoder, params, inputs, jax.random.split(keys, (6, 1)), BeamSearch(3), max_new_tokens=5
+    )
+    best = np.where(np.arange(5) < beams.length[:, 0, :1], beams.tokens[:, 0, 0], -1)
+    hard = (best != np.where(tokens > 0, tokens, -1)).sum(axis=1).mean()
+    soft = jax.jit(lambda t: training.SoftBeam(decoder, 3, t)(params, batch))
+    gaps = [abs(soft(t) - hard) for t in (1.0, 1e-2, 1e-6)]
+    assert beams.finished.any() and gaps[0] > gaps[1] >= gaps[2] and gaps[2] < 1e-4
+
+
+def test_the_critic_converges_to_the_exact_values_and_then_gives_the_exact_gradient():
+    log_probs = TOY.enumerate(PARAMS)
+    tokens, p = exact.padded(list(log_probs), 3), np.exp(list(log_probs.values()))
+    parts = tokens, list(map(len, log_probs)), np.log(p), exact.matches(tokens)
+    batch = training.Rollouts((INPUT, INPUT), *(jnp.array(part)[None, None] for part in parts))
+    loss, params = training.ActorCritic(TOY, TOY), (PARAMS, np.zeros_like(PARAMS))
+    rate = optax.cosine_decay_schedule(0.05, 500)
+    optimizer = optax.partition({0: optax.set_to_zero(), 1: optax.adam(rate)}, (0, 1))
+    state = optimizer.init(params)
+    for _ in range(500):
+        params, state, _ = training.train_step(loss, optimizer, params, state, batch)
+    for first, second in [(1, 0), (1, 2), (3, 3)]:
+        for row, prefix in ((0, (first,)), (first + 1, (first, second))):
+            below = (tokens[:, : len(prefix)] == prefix).all(axis=1)
+            value = np.average(exact.matches(tokens)[below], weights=p[below])
+            assert params[1][row, prefix[-1]] == pytest.approx(value, abs=1e-3)
+    found = jax.grad(loss)(params, batch)[0]
+    np.testing.assert_allclose(found, gradients.exact_gradient(TOY, PARAMS, 1.0), atol=1e-4)
+
+
+def test_one_example_at_a_time_gives_the_same_update_and_nan_is_reported():
+    batch = training.Pairs(jnp.eye(4)[:2], jnp.array([[1, 2, 0], [3, 0, 0]]), jnp.array([3, 2]))
+    loss, optimizer = training.Likelihood(TOY), optax.sgd(1.0)
+    arguments = loss, optimizer, PARAMS, optimizer.init(PARAMS), batch
+    together, apart = training.train_step(*arguments), training.train_step(*arguments, True)
+    np.testing.assert_allclose(together[0], apart[0], atol=1e-6)
+    assert loss(together[0], batch) < together[2] == pytest.approx(apart[2])
+    broken = np.where(np.arange(21)[:, None] == 20, np.inf, PARAMS)
+    assert np.isnan(training.train_step(loss, optimizer, broken, *arguments[3:])[2])
