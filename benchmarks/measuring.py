@@ -20,7 +20,8 @@ def threads() -> int:
 def hardware() -> str:
     import jax
 
-    return f"{jax.device_count()} × {jax.devices()[0].device_kind}, {threads()} cores, jax {jax.__version__}"
+    devices = f"{jax.device_count()} × {jax.devices()[0].device_kind}"
+    return f"{devices}, {threads()} cores, jax {jax.__version__}"
 
 
 def timed(function: Callable[[], Any]) -> tuple[float, Any]:

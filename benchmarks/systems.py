@@ -4,6 +4,7 @@ import dataclasses
 import tempfile
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 from benchmarks.measuring import in_fresh_process, threads
 from benchmarks.settings import PEERS
@@ -54,7 +55,8 @@ def _transformers(folder: str, length_penalty: float) -> Translate:
     def translate(
         texts: list[str], k: int, batch: int | None, steps: int | None
     ) -> list[list[str]]:
-        order, found = sorted(range(len(texts)), key=lambda i: len(texts[i])), {}
+        order = sorted(range(len(texts)), key=lambda i: len(texts[i]))
+        found: dict[int, list[str]] = {}
         for start in range(0, len(texts), batch or 1):
             part = order[start : start + (batch or 1)]
             prompts = [DEFAULT_PREFIX + texts[i] for i in part]
@@ -83,7 +85,7 @@ def _ctranslate2(folder: str, length_penalty: float) -> Translate:
     import ctranslate2
     import tokenizers
 
-    tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
+    tokenizer: Any = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
     with tempfile.TemporaryDirectory() as converted:
         in_fresh_process(convert_for_ctranslate2, folder, converted)
         model = ctranslate2.Translator(converted, compute_type="float32", intra_threads=threads())

@@ -49,7 +49,7 @@ def takes_first(u: Array, first: Array, second: Array) -> Array:
 
 
 def nucleus_floor(mass: Array, share: Array | float) -> Array:
-    """The largest value such that the entries of mass [N] at or above it hold `share` of the sum."""
+    """The largest value such that the entries of mass [N] at or above it hold `share` of all."""
     spare = (1 - share) * mass.sum()
 
     # Non-negative floats order as their bits do, so 31 passes find it without a sort.

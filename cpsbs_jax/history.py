@@ -30,7 +30,7 @@ class History(struct.PyTreeNode):
 
 
 class PooledHistory(History):
-    """What the loop hands to `step`: every row's entries [T, rows, ...], and one path through them."""
+    """What `step` is given: every row's entries [T, rows, ...], and one path through them."""
 
     path: Array  # [T]: the row that held this hypothesis's prefix at each step
 

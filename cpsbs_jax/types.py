@@ -53,12 +53,18 @@ class Choice(NamedTuple):
 
 
 class Strategy(struct.PyTreeNode):
-    """A way to choose the next beam of k. Widths are static; temperatures and the like are traced."""
+    """A way to choose the next beam of k. Widths are static; temperatures are traced."""
 
     k: int = struct.field(pytree_node=False)
+    # JAX calls two dataclasses with equal static fields the same structure, whatever their types,
+    # and `jit` can then run one strategy's program for another. So the type is a field too.
+    _kind: type | None = struct.field(pytree_node=False, default=None, kw_only=True, repr=False)
 
     weighted: ClassVar[bool] = True  # a sampler, whose results carry estimator weights
     distinct: ClassVar[bool] = True  # no sequence is returned twice
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_kind", type(self))
 
     @property
     def unbiased(self) -> bool:

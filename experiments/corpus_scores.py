@@ -1,6 +1,7 @@
 """Corpus BLEU and chrF of several systems, with sacrebleu's paired bootstrap test."""
 
 import logging
+from typing import Any
 
 from sacrebleu.metrics import BLEU, CHRF
 from sacrebleu.significance import PairedTest
@@ -10,13 +11,13 @@ from experiments.lab import Lab
 
 
 def compare(lab: Lab, baseline: list[str], texts: list[str]) -> Row:
-    """Each score of `texts`, its 95% interval, and the p-value of its difference from `baseline`."""
+    """Each score of `texts`, its 95% interval, and the p-value against `baseline`."""
     logging.getLogger("sacrebleu").setLevel(logging.WARNING)
     streams = lab.reference_streams
     metrics = {"bleu": BLEU(references=streams), "chrf": CHRF(references=streams)}
-    systems = [("baseline", baseline), ("system", texts)]
-    results = PairedTest(systems, metrics, None, test_type="bs", n_samples=1000)()[1]
-    row = {}
+    systems: Any = [("baseline", baseline), ("system", texts)]
+    results: Any = PairedTest(systems, metrics, None, test_type="bs", n_samples=1000)()[1]
+    row: Row = {}
     for name, (_, result) in zip(metrics, list(results.values())[1:], strict=True):
         row |= {name: result.score, f"{name}_low": result.score - result.ci}
         # sacrebleu's test calls a difference of exactly zero significant.

@@ -11,7 +11,7 @@ from experiments.lab import Lab
 from experiments.settings import Settings
 from experiments.tables import distinct, mean_band, where
 
-_SUMMARIES = {"minimum": np.min, "mean": np.mean, "maximum": np.max}
+_SUMMARIES: Row = {"minimum": np.min, "mean": np.mean, "maximum": np.max}
 
 
 def cells(settings: Settings) -> list[Row]:

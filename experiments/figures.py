@@ -52,12 +52,11 @@ def log_x(panel: Any, ticks: Sequence[float], label: str) -> None:
 
 
 def with_legend(figure: Figure) -> Figure:
-    entries = {}
+    entries: dict[str, Any] = {}
     for panel in figure.axes:
         lines, labels = panel.get_legend_handles_labels()
         entries |= dict(zip(labels, lines, strict=True))
     columns = min(len(entries), int(figure.get_figwidth() / 2))
-    figure.legend(
-        entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False
-    )
+    place: Any = "outside lower center"
+    figure.legend(entries.values(), entries, loc=place, ncols=columns, frameon=False)
     return figure

@@ -78,7 +78,7 @@ def _rewards(model: Model, count: int) -> Row:
 
 
 def summarise(lab: Lab, records: list[Row]) -> list[Row]:
-    """Held-out rewards, and their gains over the warm start: the mean and the range of the seeds."""
+    """Held-out rewards, and their gains over the warm start: the seeds' mean and range."""
     rows = []
     for loss in distinct(records, "loss"):
         curves = [record["curve"] for record in where(records, loss=loss)]

@@ -37,7 +37,7 @@ def measure(lab: Lab, k: int, method: str) -> Row:
 
 
 def summarise(lab: Lab, records: list[Row]) -> list[Row]:
-    """A search error: the reference, or a result of another run, has a better score than the output.
+    """A search error: the reference, or a result of another run, scores better than the output.
 
     That is a lower bound. Any other output that is no reference counts as a model error.
     The p-values compare each row with the first.

@@ -41,7 +41,8 @@ def write_checkpoint(
     (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
     model, sources = describe(config, ())
     shapes = traverse_util.flatten_dict(jax.eval_shape(model.init, jax.random.key(0)), sep="/")
-    rng, tensors = np.random.default_rng(seed), {}
+    rng = np.random.default_rng(seed)
+    tensors: dict[str, np.ndarray] = {}
     for path, stored in sources.items():
         shape = shapes[path].shape
         value = rng.normal(size=shape) / shape[-1] ** 0.5 if len(shape) > 1 else np.ones(shape)

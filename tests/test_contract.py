@@ -37,6 +37,11 @@ def test_results_are_whole_sequences_with_their_own_log_probs(strategy, temperat
         assert all(len(set(results)) == K for results in found)
 
 
+def test_jit_cannot_take_one_strategy_for_another(strategy):
+    structures = [jax.tree.structure(kind(K)) for kind in STRATEGIES.values()]
+    assert structures.count(jax.tree.structure(strategy)) == 1
+
+
 def test_log_probs_equal_teacher_forcing(strategy):
     beams = run(strategy, temperature=0.3)
     tokens, length = beams.tokens[:50].reshape(1, -1, 3), beams.length[:50].reshape(1, -1)

@@ -56,7 +56,11 @@ def run(own: ScorerFlags, out: OutputFlags, text: TextFlags) -> None:
         (own.reverse_model, own.reverse_prefix, own.reverse_weight, "reverse"),
         (own.language_model, "", own.language_weight, "language"),
     ]
-    scorers = [Scorer(load(name, prefix=prefix), *rest) for name, prefix, *rest in terms if name]
+    scorers = [
+        Scorer(load(name, prefix=prefix), weight, direction)
+        for name, prefix, weight, direction in terms
+        if name
+    ]
     settings = {"command": "rescore"} | vars(own) | {"samples_sha256": digest(samples)}
     settings["revisions"] = [scorer.model.checkpoint.fingerprint for scorer in scorers]
     del settings["samples"], settings["encoding"]

@@ -65,7 +65,7 @@ def run(files: InputFlags, own: RunFlags, loading: ModelFlags, options: TrainOpt
 
     with terminal.progress(own.steps, state.step, "step") as bar:
         while True:
-            # A state is kept only once a step from it has worked: finite weights can still overflow.
+            # A state is kept only once a step from it has worked: finite weights can overflow.
             following, figures = _advance(job, state, folder)
             if state.step % own.checkpoint_every == 0 or state.step == own.steps:
                 keep(state)
@@ -104,4 +104,5 @@ def _evaluate(model: Model, files: list[list[str]], options: TrainOptions) -> di
 
 def _describe(entry: dict[str, Any], options: TrainOptions) -> str:
     interval = " ({:.2f} to {:.2f})".format(*entry["interval"]) if entry["interval"] else ""
-    return f"step {entry['step']}: held-out expected {options.metric} {entry['held_out']:.2f}{interval}"
+    value = f"{entry['held_out']:.2f}{interval}"
+    return f"step {entry['step']}: held-out expected {options.metric} {value}"

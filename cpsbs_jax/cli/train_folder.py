@@ -45,7 +45,7 @@ class TrainFolder:
             stored = checkpointer.restore(self._checkpoint(step), _by_name(start))
         leaves = [stored[name] for name in _by_name(start)]
         log = [json.loads(line) for line in storage.whole_lines(self._log)]
-        state = State(step, *jax.tree.structure(start[1:]).unflatten(leaves))
+        state = State(step, *jax.tree.unflatten(jax.tree.structure(start[1:]), leaves))
         return state, [entry for entry in log if entry["step"] <= step]
 
     def save(self, state: State, model: Model, log: list[dict[str, Any]]) -> None:

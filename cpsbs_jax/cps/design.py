@@ -15,9 +15,9 @@ HUGE = 1e30
 
 
 class Design(NamedTuple):
-    """The design ∏w / Z over sets of `count`, with the weights scaled so that coins fit it."""
+    """The design ∏w / Z over sets of `set_size`, with the weights scaled so that coins fit it."""
 
-    count: Array  # k, or the number of possible items if that is less
+    set_size: Array  # k, or the number of possible items if that is less
     takes_all: Array  # no more than k items are possible
     head_index: Array  # [H]
     head_log_odds: Array  # [H], tilted
@@ -26,7 +26,7 @@ class Design(NamedTuple):
     tail: tails.Tail  # tilted
     centre: Array
     shift: Array
-    smaller_sets: Array  # [TERMS]: Z_(count−1−j) / Z_count, tilted
+    smaller_sets: Array  # [TERMS]: Z_(size−1−j) / Z_size, tilted
     log_chance: Array  # log Z of the tilted weights, over ∏(1+w) of the head
     log_partition: Array
 
@@ -80,7 +80,7 @@ def from_parts(head: Array, head_index: Array, tail: tails.Tail, k: int) -> Desi
     log_chance += log_divisor
     log_partition = log_chance + jax.nn.softplus(log_odds).sum() + count * (centre - shift)
     return Design(
-        count=count,
+        set_size=count,
         takes_all=takes_all,
         head_index=head_index,
         head_log_odds=log_odds,
@@ -119,7 +119,7 @@ def tail_log_inclusion(design: Design, log_odds: Array) -> Array:
 
 
 def log_inclusion_at(design: Design, index: Array, log_odds: Array) -> Array:
-    """log π [M] of the items `index` [M], whose tilted log-weights matter if they are in the tail."""
+    """log π [M] of the items `index` [M], whose tilted log-weights matter only in the tail."""
     matches = index[:, None] == design.head_index
     in_head = design.head_log_inclusion[matches.argmax(axis=1)]
     return jnp.where(matches.any(axis=1), in_head, tail_log_inclusion(design, log_odds))

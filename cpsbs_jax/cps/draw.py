@@ -21,13 +21,13 @@ def draw(key: Array, design: Design) -> Array:
     tail_key, head_key = jax.random.split(key)
     tail_index, from_tail, accepted = _draw_tail(tail_key, design, k)
     from_head = reverse_sequential(
-        head_key, design.head_log_odds, design.table, design.count - from_tail.sum()
+        head_key, design.head_log_odds, design.table, design.set_size - from_tail.sum()
     )
     taken = jnp.concatenate([from_head, from_tail])
     places = largest(taken.astype(jnp.float32), k)[1]
     index = jnp.concatenate([design.head_index, tail_index])[places]
-    index = jnp.where(jnp.arange(k) < design.count, index, EMPTY)
-    return jnp.where(accepted & (taken.sum() == design.count), index, FAILED)
+    index = jnp.where(jnp.arange(k) < design.set_size, index, EMPTY)
+    return jnp.where(accepted & (taken.sum() == design.set_size), index, FAILED)
 
 
 def _draw_tail(key: Array, design: Design, k: int) -> tuple[Array, Array, Array]:
@@ -41,7 +41,7 @@ def _draw_tail(key: Array, design: Design, k: int) -> tuple[Array, Array, Array]
     if tail.mass.size <= design.head_index.size:
         return jnp.zeros(0, jnp.int32), jnp.zeros(0, bool), sound
     forest = tree.plant(tail.mass[None])
-    chances = jnp.where(jnp.arange(k + 1) <= design.count, chances, 0)
+    chances = jnp.where(jnp.arange(k + 1) <= design.set_size, chances, 0)
     rate = jnp.exp(tail.log_sum)
     # The rate is at most 8k/7, so more points than this leave over k distinct ones.
     room = 2 * k + 16
@@ -58,11 +58,12 @@ def _draw_tail(key: Array, design: Design, k: int) -> tuple[Array, Array, Array]
         hit = arrived & (u[1] * odds <= jnp.log1p(odds))
         index = jnp.sort(jnp.where(hit, index, EMPTY))
         taken = jnp.diff(index, prepend=EMPTY) > 0
-        left = design.count - taken.sum()
+        left = design.set_size - taken.sum()
         chance = jnp.where((left >= 0) & ~arrived[-1], chances[left], 0)
         accepted = takes_first(u[2, 0], chance, chances.max() - chance)
         return number + 1, index, taken, accepted
 
+    start: tuple[Array, ...]
     start = (jnp.int32(0), jnp.zeros(room, jnp.int32), jnp.zeros(room, bool), jnp.bool_(False))
     _, index, taken, accepted = lax.while_loop(
         lambda state: sound & ~state[3] & (state[0] < max_trials), trial, start

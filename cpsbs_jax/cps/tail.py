@@ -34,13 +34,13 @@ class Tail(NamedTuple):
 
 
 def split_off(log_weights: Array, head_index: Array, ceiling: Array) -> tuple[Array, Array]:
-    """The masses [N] outside `head_index` [H], over exp(ceiling) which bounds them, and that log."""
+    """The masses [N] outside `head_index` [H], over their bound exp(ceiling), and that log."""
     log_scale = lax.stop_gradient(finite_or_zero(ceiling))
     return jnp.exp(jnp.minimum(log_weights - log_scale, 1.0)).at[head_index].set(0.0), log_scale
 
 
 def summarise(mass: Array, log_scale: Array) -> Tail:
-    """The tail with weights mass·exp(log_scale), for masses [N] in [0, 1] whose largest is near 1."""
+    """The tail with weights mass·exp(log_scale), for masses [N] in [0, 1], the largest near 1."""
     # Adding lanes elementwise first makes one vectorised pass of the eight sums.
     lanes = blocks(mass, -(-mass.size // _LANES), 0.0)
     sums = jnp.stack([sum(lane**j for lane in lanes) for j in range(1, TERMS + 1)]).sum(axis=1)
@@ -55,7 +55,7 @@ def distinct_chances(power_sums: Array, k: int) -> Array:
     """
     factors = np.arange(1, k + 1)[:, None] - np.arange(TERMS, dtype=float)
     factors[:, 0] = -1
-    signed_falling = np.cumprod(-factors, axis=1).astype(np.float32)
+    signed_falling = jnp.asarray(np.cumprod(-factors, axis=1), jnp.float32)
 
     def extend(recent: Array, coefficients: Array) -> tuple[Array, Array]:
         chance = (coefficients * power_sums * recent).sum()
@@ -68,7 +68,7 @@ def distinct_chances(power_sums: Array, k: int) -> Array:
 
 
 def polynomial(log_sum: Array, distinct: Array) -> tuple[Array, Array]:
-    """The tail's row of the table, e_j = s^j·g_j/j! [k+1], over its peak, and that divisor's log."""
+    """The tail's row of the table, e_j = s^j·g_j/j! [k+1], over its peak, and the peak's log."""
     ratios = jnp.maximum(log_sum, -1e4) - jnp.log(jnp.arange(1.0, distinct.size))
     # Summing outwards from the peak keeps the logarithms small where the mass is.
     rising, falling = jnp.where(ratios > 0, ratios, 0), jnp.where(ratios > 0, 0, ratios)

@@ -80,7 +80,7 @@ def _set_log_prob(log_weights: Array, index: Array) -> Array:
     in_tail = taken & ~matches.any(axis=1)
     log_prob = jax.nn.log_sigmoid(signs * design.head_log_odds).sum() - design.log_chance
     log_prob += jnp.where(in_tail, members, 0).sum()
-    is_set = (taken.sum() == design.count) & ~(taken[1:] & (jnp.diff(index) == 0)).any()
+    is_set = (taken.sum() == design.set_size) & ~(taken[1:] & (jnp.diff(index) == 0)).any()
     return _spread_nan(log_weights, jnp.where(is_set, jnp.minimum(log_prob, 0), -jnp.inf))
 
 

@@ -9,10 +9,10 @@ from jax import Array
 from cpsbs_jax.search.loop import decode
 from cpsbs_jax.search.target import Target
 from cpsbs_jax.strategies import CPSBS, Hindsight
-from cpsbs_jax.types import Beams, Decoder, PyTree
+from cpsbs_jax.types import Beams, Decoder, PyTree, Strategy
 
 
-def hindsight_of(strategy: CPSBS) -> Hindsight:
+def hindsight_of(strategy: Strategy) -> Hindsight:
     """The proposal (14) with the same weights as `strategy`."""
     if not isinstance(strategy, CPSBS):
         raise ValueError(f"hindsight sampling is defined for CPSBS, not {type(strategy).__name__}")

@@ -25,7 +25,7 @@ def length(log_probs: Array, cache: Any) -> Array:
 
 
 def kl_divergence(log_probs: Array, cache: Any) -> Array:
-    """log p(y) − log q(y) under a `Paired` decoder: p is the target, q its second model as it is."""
+    """log p(y) − log q(y) under a `Paired` decoder: p is the target, q the untempered second."""
     return log_probs - jax.nn.log_softmax(cache[2].astype(jnp.float32))
 
 

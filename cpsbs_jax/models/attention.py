@@ -1,4 +1,4 @@
-"""Attention as partial softmaxes that merge, so that keys can come in pieces and never be joined."""
+"""Attention as partial softmaxes that merge, so that keys can stay in pieces."""
 
 from typing import NamedTuple
 

@@ -131,8 +131,9 @@ class Checkpoint:
         return traverse_util.unflatten_dict(flat, sep="/")
 
     def export(self, params: PyTree, prefix: str, folder: Path) -> None:
-        """Writes this checkpoint again with other weights, in a form that transformers loads too."""
-        flat, tensors = traverse_util.flatten_dict(params, sep="/"), {}
+        """Writes this checkpoint again with other weights, in the layout that it came in."""
+        flat = traverse_util.flatten_dict(params, sep="/")
+        tensors: dict[str, np.ndarray] = {}
         for path, stored in self._description[1].items():
             value = np.asarray(flat[path], np.float32)
             sizes = [self.tensors[name].get_slice(name).get_shape()[0] for name in stored.names]

@@ -17,8 +17,8 @@ from cpsbs_jax.types import PyTree
 class Prompt(NamedTuple):
     """A source or a prompt: ids [S], padded on the right with anything, and their number."""
 
-    ids: Array
-    length: Array
+    ids: Any  # in JAX or NumPy
+    length: Any
 
 
 class _Shared(NamedTuple):
@@ -142,7 +142,7 @@ class Transformer:
         return jax.vmap(one)(tokens)
 
     def _read(self, params: PyTree, inputs: Prompt) -> tuple[_Shared, Array, Array | None]:
-        """What all hypotheses share, the state [1, width] before their first token, its coverage."""
+        """What hypotheses share, the state [1, width] before their first token, its coverage."""
         source, prompt = None, inputs
         if self.encoder_layers:
             source = self._encode(params, inputs)

@@ -106,5 +106,5 @@ def rescored(
             total = sum(scorer.weight * part for scorer, part in zip(scorers, parts, strict=True))
             ranked.append({"text": text, "score": total, "parts": parts})
         ranked.sort(key=lambda entry: -entry["score"])
-        best = ranked[0] if ranked else {"text": "", "score": None}
+        best: dict = ranked[0] if ranked else {"text": "", "score": None}
         yield Rescored(line[0].line, best["text"], best["score"], ranked[:top])

@@ -43,7 +43,7 @@ def _keys(seed: ArrayLike, lines: Array, first: Array, stream: ArrayLike, runs: 
 class Request(NamedTuple):
     line: int
     runs: int
-    given: np.ndarray | None = None  # [runs, ...]
+    given: Array | np.ndarray | None = None  # [runs, ...]
     first: int = 0  # the number of the first run, which fixes its key
 
 
@@ -143,7 +143,7 @@ class Engine:
         devices, steps = jax.device_count(), self.options.max_new_tokens
         # Dealing the units out in turn gives every device its share of the long ones.
         order = np.arange(batch.units * devices).reshape(batch.units, devices).T.ravel()
-        dealt = [group[min(i, len(group) - 1)] for i in order]
+        dealt = [group[min(i, len(group) - 1)] for i in order.tolist()]
         counts = np.array([min(request.runs - first, batch.runs) for request, first in dealt])
         counts[order >= len(group)] = 0
         ids = [self.sources[request.line - 1] for request, _ in dealt]

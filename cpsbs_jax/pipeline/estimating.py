@@ -102,7 +102,7 @@ class Estimating:
         for window in self._engine.windows(self._options.k, self._options.repeats, skip):
             measured = {method: self._measure_enough(method, window) for method in self._strategies}
             for line in range(max(window.start, skip + 1), window.stop):
-                yield [self._record(line, *row, measured[row[0]].get(line)) for row in self.plan]
+                yield [self._record(measured[row[0]].get(line), line, *row) for row in self.plan]
 
     def _combine(self, estimators: list[str], metrics: list[str]) -> tuple[list, list[str]]:
         """The (method, estimator, metric) that exist, and why the others do not."""
@@ -110,16 +110,8 @@ class Estimating:
             raise ValueError(
                 f"there is no estimator {estimator!r}; choose from {', '.join(ESTIMATORS)}"
             )
-        reasons = {}
-        for row in itertools.product(self._strategies, estimators, metrics):
-            method, estimator, metric = row
-            strategy = self._strategies[method]
-            reasons[row] = (
-                (not strategy.weighted and f"{method} is a search, and gives no estimate")
-                or (estimator == "hindsight" and method != "cpsbs" and "hindsight is for cpsbs alone")
-                or (estimator == "frequency" and not strategy.distinct and f"frequency needs distinct samples, which {method} does not give")
-                or (estimator == "stepwise" and metric in self._text_metrics and f"{metric} does not add over steps, so it has no stepwise estimate")
-            )  # fmt: skip
+        rows = itertools.product(self._strategies, estimators, metrics)
+        reasons = {row: self._objection(*row) for row in rows}
         plan = [row for row, reason in reasons.items() if not reason]
         for row, reason in reasons.items():
             if any(all(kept[i] != row[i] for kept in plan) for i in range(3)):
@@ -127,6 +119,18 @@ class Estimating:
         if not plan:
             raise ValueError("name at least one method, estimator and metric")
         return plan, list(dict.fromkeys(reason for reason in reasons.values() if reason))
+
+    def _objection(self, method: str, estimator: str, metric: str) -> str | None:
+        strategy = self._strategies[method]
+        if not strategy.weighted:
+            return f"{method} is a search, and gives no estimate"
+        if estimator == "hindsight" and method != "cpsbs":
+            return "hindsight is for cpsbs alone"
+        if estimator == "frequency" and not strategy.distinct:
+            return f"frequency needs distinct samples, which {method} does not give"
+        if estimator == "stepwise" and metric in self._text_metrics:
+            return f"{metric} does not add over steps, so it has no stepwise estimate"
+        return None
 
     def _measure_enough(self, method: str, window: range) -> dict[int, _Measured]:
         options = self._options
@@ -158,7 +162,9 @@ class Estimating:
                     )
             scores = functools.cache(functools.partial(self._scores, line, beams))
             values = {
-                (estimator, metric): np.float64(beams.stepwise)[:, ADDITIVE_METRICS.index(metric)]
+                (estimator, metric): np.asarray(beams.stepwise, float)[
+                    :, ADDITIVE_METRICS.index(metric)
+                ]
                 if estimator == "stepwise"
                 else weighted_estimate(
                     log_weights[estimator], scores(metric), estimator == "normalized"
@@ -186,7 +192,7 @@ class Estimating:
         return table
 
     def _record(
-        self, line: int, method: str, estimator: str, metric: str, measured: _Measured | None
+        self, measured: _Measured | None, line: int, method: str, estimator: str, metric: str
     ) -> Estimate:
         unbiased = estimator in ("ht", "stepwise") and self._strategies[method].unbiased
         if measured is None:

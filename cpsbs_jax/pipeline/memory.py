@@ -54,7 +54,7 @@ def reading_bytes(model: Model, length: int) -> float:
 def plan_batch(
     model: Model, options: Options, k: int, runs: int, inputs: int, longest: int
 ) -> Batch:
-    """The batch for `inputs` sources of up to `longest` tokens, with `runs` runs of width k each."""
+    """The batch for `inputs` sources of up to `longest` tokens, each with `runs` runs of k."""
     length, steps = padded_length(longest), options.max_new_tokens
     prompt = Prompt(np.zeros((1, length), np.int32), np.ones(1, np.int32))
     shared, cache, logits = prefill_shapes(model.decoder, model.params, prompt, steps)
@@ -65,7 +65,7 @@ def plan_batch(
     selecting = 32 * k * logits.size + 16 * k * head_size(k, k * logits.size)
     # Rows come in calls of 16, so up to that many are spare.
     fixed = reading_bytes(model, length) + selecting + 16 * row
-    unit = 4 * size_in_bytes(shared)
+    unit: float = 4 * size_in_bytes(shared)
     what = f"k = {k} with max_new_tokens = {steps}, on a source of {longest} tokens,"
     require(fixed + unit + k * row, options, what, "lower k or max_new_tokens")
 

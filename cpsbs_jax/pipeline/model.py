@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -77,11 +78,11 @@ class Model:
             )
 
     def target(self, options: ScoreOptions, stop: str | None = None) -> Target:
-        def number(value: float | None) -> np.float32 | None:
+        def number(value: float | None) -> Any:
             return None if value is None else np.float32(value)
 
         return Target(
-            temperature=np.float32(options.temperature),
+            temperature=number(options.temperature),
             top_k=options.top_k,
             top_p=number(options.top_p),
             min_p=number(options.min_p),

@@ -13,7 +13,7 @@ FORMAT = 1
 
 WARNINGS = {
     "one_repeat": "one repeat gives no standard error and no interval; raise repeats",
-    "no_spread": "every repeat gave the same value, which is no proof that it is exact: no interval",
+    "no_spread": "all repeats agree, which is no proof that it is exact, so there is no interval",
     "uneven_weights": "a few weights dominate or are missing, so the error bar is likely too small",
     "target_missed": "the interval is not within target_error; see max_repeats",
     "blank_reference": "the reference is blank, so BLEU and chrF are 0",

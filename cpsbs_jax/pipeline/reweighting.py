@@ -56,4 +56,4 @@ def frequency_weights(
     for repeat, slot in np.argwhere(beams.valid).tolist():
         tokens = beams.tokens[repeat, slot, : beams.length[repeat, slot]]
         counts[repeat, slot] = held[repeat, tokens.tobytes()]
-    return beams.log_prob - np.log((1 + counts) / (1 + runs))
+    return np.asarray(beams.log_prob) - np.log((1 + counts) / (1 + runs))

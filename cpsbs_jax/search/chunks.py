@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 
-def take(tree: Any, index: Array) -> Any:
+def take(tree: Any, index: Array | int) -> Any:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 

@@ -1,7 +1,8 @@
 """The one beam loop. It owns tokens, log-probabilities and finishing; a strategy only chooses."""
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -79,11 +80,11 @@ def prefill_shapes(decoder: Decoder, params: PyTree, inputs: PyTree, steps: int)
     )
     one = jax.tree.map(lambda x: x.update(shape=x.shape[1:]), inputs)
     leaves, structure = jax.tree.flatten((params, one))
-    return _prefill_shapes(decoder, structure, tuple(leaves), steps)
+    return _prefill_shapes(cast(Hashable, decoder), structure, tuple(leaves), steps)
 
 
 @functools.lru_cache(maxsize=64)
-def _prefill_shapes(decoder: Decoder, structure: Any, leaves: tuple, steps: int) -> tuple:
+def _prefill_shapes(decoder: Any, structure: Any, leaves: tuple, steps: int) -> tuple:
     return jax.eval_shape(lambda p, x: decoder.prefill(p, x, steps), *structure.unflatten(leaves))
 
 
@@ -117,7 +118,8 @@ def run_loop(
             chunk,
         )
         slots = runs.row, runs.token, runs.live & (t + 1 < model.max_steps)
-        rows, row = model.extend(shared, rows, *(x.reshape(examples, -1) for x in slots), t)
+        parent_row, token, live = (x.reshape(examples, -1) for x in slots)
+        rows, row = model.extend(shared, rows, parent_row, token, live, t)
         return t + 1, runs._replace(row=row.reshape(runs.row.shape)), rows
 
     # One flag stops the whole batch: a test for each example would select over the whole cache.

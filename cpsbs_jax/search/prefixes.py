@@ -154,7 +154,7 @@ class Prefixes:
         return rows._replace(pool=lax.fori_loop(0, count // narrow, store, rows.pool)), row
 
     def _assign(self, parent_row: Array, token: Array, live: Array) -> tuple[Array, ...]:
-        """Each slot's row [B, slots], a slot and an input for each row [rows], and the rows used."""
+        """Each slot's row [B, slots], a slot and an input for each row [rows], and the count."""
         tile, capacity = self.layout.tile, self.layout.rows
         slot = jnp.arange(live.size).reshape(live.shape)
         parent_row = jnp.where(live, parent_row, capacity)

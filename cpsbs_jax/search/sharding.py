@@ -20,7 +20,7 @@ def mesh() -> Mesh:
 
 
 def on_each_device(function: Callable, in_specs: Any, out_specs: Any) -> Callable:
-    """Each device runs its own loop to its own end; automatic partitioning would join every step."""
+    """Each device runs its loop to its own end; automatic partitioning would join every step."""
     return jax.shard_map(
         function, mesh=mesh(), in_specs=in_specs, out_specs=out_specs, check_vma=False
     )

@@ -1,5 +1,7 @@
 """The distribution that is sampled: the model, tempered, and truncated or stopped if asked."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -21,7 +23,7 @@ class Target(struct.PyTreeNode):
     top_p: Array | float | None = None
     min_p: Array | float | None = None
     epsilon: Array | float | None = None
-    stop: Array | None = None
+    stop: Any = None
 
     def log_probs(self, logits: Array) -> tuple[Array, Array]:
         """Log-probabilities [V], and c: a kept token's under the model is temperature·log p + c."""

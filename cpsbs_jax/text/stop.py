@@ -1,4 +1,4 @@
-"""A stop string as an automaton over tokens, so that the beam loop can follow it without the host."""
+"""A stop string as an automaton over tokens, which the beam loop follows without the host."""
 
 from collections.abc import Sequence
 

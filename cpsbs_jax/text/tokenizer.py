@@ -58,7 +58,7 @@ class Tokenizer:
         start = len(self.decode(anchor))
         texts = (self.decode([*anchor, i])[start:] for i in range(vocabulary))
         return [
-            _raw_bytes(self._plain.id_to_token(i)) if "\ufffd" in text else text.encode()
+            _raw_bytes(self._plain.id_to_token(i) or "") if "\ufffd" in text else text.encode()
             for i, text in enumerate(texts)
         ]
 
