@@ -1,6 +1,7 @@
 """An exact draw from a head-and-tail design."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -63,8 +64,7 @@ def _draw_tail(key: Array, design: Design, k: int) -> tuple[Array, Array, Array]
         accepted = takes_first(u[2, 0], chance, chances.max() - chance)
         return number + 1, index, taken, accepted
 
-    start: tuple[Array, ...]
-    start = (jnp.int32(0), jnp.zeros(room, jnp.int32), jnp.zeros(room, bool), jnp.bool_(False))
+    start: Any = (jnp.int32(0), jnp.zeros(room, jnp.int32), jnp.zeros(room, bool), jnp.bool_(False))
     _, index, taken, accepted = lax.while_loop(
         lambda state: sound & ~state[3] & (state[0] < max_trials), trial, start
     )
