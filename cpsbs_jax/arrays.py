@@ -19,8 +19,10 @@ def largest(x: Array, count: int) -> tuple[Array, Array]:
         values, index = largest(jnp.pad(x, (0, count - x.size), constant_values=-jnp.inf), count)
         return values, jnp.minimum(index, x.size - 1)
     if x.size < 4 * count * BLOCK:
-        # Without the barrier, slicing the result makes the CPU compiler sort all of x.
-        return tuple(lax.optimization_barrier(lax.top_k(x, count)))
+        # Without barriers, slicing the result makes the CPU compiler sort all of x. One barrier
+        # around both results crashes it when there are several devices.
+        values, index = lax.top_k(x, count)
+        return lax.optimization_barrier(values), lax.optimization_barrier(index)
     # The winners lie in the `count` blocks with the largest maxima.
     rows = blocks(x, BLOCK, -jnp.inf)
     best = jnp.sort(largest(rows.max(axis=1), count)[1])

@@ -12,11 +12,12 @@ from experiments.tables import distinct, grid, where
 
 def cells(settings: Settings) -> list[Row]:
     """Beam search is run once at each width, at temperature 1, and gives its own best result."""
-    samplers = [method for method in settings.methods if method != "beam"]
-    beams = ["beam"] * ("beam" in settings.methods)
-    return grid(temperature=[1.0], k=settings.ks, method=beams) + grid(
-        temperature=settings.temperatures, k=settings.ks, method=samplers
-    )
+    return [
+        {"temperature": temperature, "k": k, "method": method}
+        for k in settings.ks
+        for method in settings.methods
+        for temperature in ([1.0] if method == "beam" else settings.temperatures)
+    ]
 
 
 def measure(lab: Lab, temperature: float, k: int, method: str) -> Row:
@@ -31,8 +32,9 @@ def summarise(lab: Lab, records: list[Row]) -> list[Row]:
     rows = []
     for record in records:
         cell = {name: record[name] for name in ("temperature", "k", "method")}
-        baseline = (where(records, **cell | {"method": "ancestral"}) or [record])[0]
-        rows.append(cell | corpus_scores.compare(lab, baseline["texts"], record["texts"]))
+        baseline = where(records, **cell | {"method": "ancestral"})
+        row = corpus_scores.compare(lab, (baseline or [record])[0]["texts"], record["texts"])
+        rows.append(cell | {n: v for n, v in row.items() if baseline or not n.endswith("_p")})
     return rows
 
 

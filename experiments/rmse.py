@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from scipy import stats
 
 from experiments import figures
 from experiments.folder import Row
@@ -12,6 +13,8 @@ from experiments.settings import Settings
 from experiments.tables import RESAMPLES, bootstrap_band, distinct, grid, where
 
 METRICS = ("bleu", "entropy")
+# For entropy, the stepwise estimator is the more precise of the two unbiased ones.
+_REFERENCES = {"bleu": "ht", "entropy": "stepwise"}
 BASELINE = "sbs", "normalized"
 # Errors below this share of the value are float32 rounding. They count as this much.
 ROUNDING = 1e-5
@@ -46,7 +49,7 @@ def measure(lab: Lab, method: str, k: int, temperature: float) -> Row:
 
 
 def summarise(lab: Lab, records: list[Row]) -> list[Row]:
-    """RMSE and its ratio to the baseline's, as geometric means over sentences (and "both" metrics).
+    """RMSE and its ratio to the baseline's, as geometric means over sentences (and both metrics).
 
     The reference's own row has its standard error in place of an RMSE. Bands resample the repeats.
     """
@@ -55,47 +58,51 @@ def summarise(lab: Lab, records: list[Row]) -> list[Row]:
         cell = {name: record[name] for name in ("temperature", "k", "method")}
         beside = where(records, temperature=record["temperature"])
         reference = where(beside, method="reference")[0]["values"]
-        # For entropy, the stepwise estimator is the more precise of the two unbiased ones.
-        wide = {"bleu": reference["ht"]["bleu"], "entropy": reference["stepwise"]["entropy"]}
-        truth = {metric: np.mean(wide[metric], axis=1) for metric in METRICS}
+        wide = {metric: np.array(reference[by][metric]) for metric, by in _REFERENCES.items()}
+        truth = {metric: values.mean(axis=1) for metric, values in wide.items()}
         if record["method"] == "reference":
-            for metric in METRICS:
-                error = np.std(wide[metric], axis=1, ddof=1) / np.sqrt(len(wide[metric][0]))
-                error = np.exp(np.log(np.maximum(error, _floor(truth[metric]))).mean())
-                rows.append(cell | {"estimator": "ht", "metric": metric, "rmse": float(error)})
+            for metric, by in _REFERENCES.items():
+                error = np.maximum(np.sqrt(_variance_of_mean(wide[metric])), _floor(truth[metric]))
+                rows.append(cell | {"estimator": by, "metric": metric, "rmse": stats.gmean(error)})
             continue
         baseline = where(beside, method=BASELINE[0], k=record["k"])
         for estimator, values in record["values"].items():
             for metrics in [(m,) for m in values] + [METRICS] * (len(values) > 1):
-                exact = np.concatenate([truth[metric] for metric in metrics])
-                own = np.concatenate([values[metric] for metric in metrics])
-                row = cell | {
-                    "estimator": estimator,
-                    "metric": "both" if metrics[1:] else metrics[0],
-                }
-                log_rmse = _log_rmse(own, exact, 0)
-                if len(metrics) == 1:
-                    row |= _geometric_mean("rmse", log_rmse)
-                    row["mean_error"] = float((own - exact[:, None]).mean())
-                    error = np.sqrt(own.var(axis=1, ddof=1).sum() / own.shape[1]) / len(own)
-                    row["mean_error_se"] = float(error)
+                metric = "both" if len(metrics) > 1 else metrics[0]
+                row = cell | {"estimator": estimator, "metric": metric}
+                own = _log_rmse(record, estimator, metrics, truth)
+                if metric != "both":
+                    found = np.array(values[metric])
+                    variance = _variance_of_mean(found) + _variance_of_mean(wide[metric])
+                    row |= _geometric_mean("rmse", own)
+                    row["mean_error"] = found.mean() - truth[metric].mean()
+                    row["mean_error_se"] = np.sqrt(variance.sum()) / len(found)
                 if baseline and (record["method"], estimator) != BASELINE:
-                    other = np.concatenate([baseline[0]["values"][BASELINE[1]][m] for m in metrics])
-                    row |= _ratio(log_rmse, _log_rmse(other, exact, 1), exact)
+                    other = _log_rmse(baseline[0], BASELINE[1], metrics, truth)
+                    row |= _ratio(own, other, np.concatenate([truth[m] for m in metrics]))
                 rows.append(row)
     return rows
+
+
+def _variance_of_mean(values: np.ndarray) -> np.ndarray:
+    return values.var(axis=1, ddof=1) / values.shape[1]
 
 
 def _floor(exact: np.ndarray) -> np.ndarray:
     return ROUNDING * np.maximum(np.abs(exact), 1)
 
 
-def _log_rmse(values: np.ndarray, exact: np.ndarray, seed: int) -> np.ndarray:
-    """log RMSE [1 + RESAMPLES, cases] of values [cases, repeats]: as measured, then resampled."""
-    squares = (values - exact[:, None]) ** 2
-    index = np.random.default_rng(seed).integers(values.shape[1], size=(RESAMPLES, *values.shape))
-    samples = np.concatenate([squares[None], np.take_along_axis(squares[None], index, axis=2)])
-    return np.log(np.maximum(np.sqrt(samples.mean(axis=2)), _floor(exact)))
+def _log_rmse(record: Row, estimator: str, metrics: tuple[str, ...], truth: Row) -> np.ndarray:
+    """log RMSE [1 + RESAMPLES, metrics × sentences]: as measured, then resampled."""
+    parts = []
+    for metric in metrics:
+        squares = (np.array(record["values"][estimator][metric]) - truth[metric][:, None]) ** 2
+        # A method's metrics and estimators come from the same runs, so they share resamples.
+        rng = np.random.default_rng(list(record["method"].encode()))
+        index = rng.integers(squares.shape[1], size=(RESAMPLES, *squares.shape))
+        samples = np.concatenate([squares[None], np.take_along_axis(squares[None], index, axis=2)])
+        parts.append(np.log(np.maximum(np.sqrt(samples.mean(axis=2)), _floor(truth[metric]))))
+    return np.concatenate(parts, axis=1)
 
 
 def _geometric_mean(name: str, logs: np.ndarray) -> Row:

@@ -53,11 +53,11 @@ def write_checkpoint(
 
 
 def pairs(count: int, seed: int = 0) -> tuple[list[str], list[str]]:
-    """Sources of 4 to 8 distinct words. A target has each word's successor in the alphabet."""
+    """Sources of 4 to 8 distinct words. A target has their successors in the alphabet, sorted."""
     rng = np.random.default_rng(seed)
     sources, targets = [], []
     for _ in range(count):
         words = rng.permutation(len(WORDS))[: rng.integers(4, 9)]
         sources.append(" ".join(WORDS[i] for i in words))
-        targets.append(" ".join(WORDS[(i + 1) % len(WORDS)] for i in words))
+        targets.append(" ".join(sorted(WORDS[(i + 1) % len(WORDS)] for i in words)))
     return sources, targets

@@ -176,10 +176,9 @@ def test_a_full_disk_spares_the_old_output_and_the_run_resumes(cpsbs, small):
 def test_an_interrupt_and_a_closed_pipe_end_quietly(cpsbs, small, end):
     Path("src").write_text("a b c\n" * 3000)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    default = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
-    with subprocess.Popen(
-        [*COMMAND, "sample", *small, "--batch_size=4"], **pipes, **default
-    ) as run:
+    # A shell starts a background job with interrupts ignored, and its children inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with subprocess.Popen([*COMMAND, "sample", *small, "--batch_size=4"], **pipes) as run:
         assert b"log_prob" in run.stdout.readline()
         run.send_signal(signal.SIGINT) if end == "interrupt" else run.stdout.close()
         assert run.wait() == (-signal.SIGINT if end == "interrupt" else 141)

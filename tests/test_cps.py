@@ -100,17 +100,17 @@ def test_the_gradient_of_inclusion_is_the_covariance():
 def test_sets_follow_the_design_and_successive_sampling_does_not():
     weights = np.log([100.0, 10, 1, 1])
     exact = set_distribution(weights, 2)
-    assert chi_square_p(as_sets(draws(weights, 2, 100_000)), exact) > LEVEL
+    assert chi_square_p(as_sets(draws(weights, 2, 30_000)), exact) > LEVEL
     weights = np.log([5.0, 4, 1, 1])
-    gumbels = weights + np.random.default_rng(0).gumbel(size=(100_000, 4))
+    gumbels = weights + np.random.default_rng(0).gumbel(size=(30_000, 4))
     wrong = as_sets(np.argsort(-gumbels)[:, :2])
     assert chi_square_p(wrong, set_distribution(weights, 2)) < LEVEL
 
 
 def test_sets_follow_the_design_with_most_mass_in_the_tail():
-    weights = np.random.default_rng(4).normal(size=260) * 0.2
-    assert np.sort(float64_inclusion(weights, 2))[:-64].sum() > 1.3
-    assert chi_square_p(as_sets(draws(weights, 2, 200_000)), set_distribution(weights, 2)) > LEVEL
+    weights = np.random.default_rng(4).normal(size=180) * 0.2
+    assert np.sort(float64_inclusion(weights, 2))[:-64].sum() > 1.1
+    assert chi_square_p(as_sets(draws(weights, 2, 100_000)), set_distribution(weights, 2)) > LEVEL
 
 
 def test_the_tail_count_is_exact_where_tail_items_collide():

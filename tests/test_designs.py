@@ -159,6 +159,7 @@ def test_annealed_cpsbs_is_beam_search(temperature):
     beam = toys.plain_beam_search(TOY.enumerate(PARAMS, temperature), K)
     annealed = run(CPSBS(K, weight_temperature=1e-4), temperature=temperature)
     assert all(results == beam for results in sequences(annealed))
+    assert not CPSBS(K, weight_temperature=1e-4).unbiased
 
 
 def test_truncation_is_labelled_biased_and_reports_what_it_dropped():

@@ -48,6 +48,12 @@ def test_one_repeat_or_identical_ones_give_no_interval():
     assert corpus_error_bar([[3.0] * 10, [4.0] * 10]).interval is None
 
 
+def test_an_exact_interval_allows_for_mass_below_rounding():
+    p = np.array([1 - 1e-6, 1e-6])
+    low, high = error_bar([-np.log(p[0])] * 5, exact=True).interval
+    assert low < -p @ np.log(p) < high < 1e-3
+
+
 def test_a_pilot_sizes_a_run_that_mostly_meets_its_target():
     rng, widths = np.random.default_rng(0), []
     for _ in range(200):

@@ -106,7 +106,7 @@ def assert_decodes_as(decoder, params, full_pass):
     tokens, length = beams.tokens[0, 0, 1], beams.length[0, 0, 1]
     logits = full_pass(inputs, jnp.concatenate([jnp.array([4]), tokens[:-1]])[None])[0]
     expected = jax.nn.log_softmax(logits)[jnp.arange(4), tokens][:length].sum()
-    assert beams.log_prob[0, 0, 1] == pytest.approx(expected, abs=1e-5)
+    assert beams.log_prob[0, 0, 1] == pytest.approx(float(expected), abs=1e-5)
     models.check_decoder(decoder, params, inputs[0], tokens)
 
 

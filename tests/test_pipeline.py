@@ -105,7 +105,7 @@ def test_a_line_depends_on_its_number_and_not_on_its_batch(tiny_model):
         for i, found in enumerate(sample.hypotheses):
             assert found.tokens == alone.tokens[i, : alone.length[i]].tolist()
             assert found.log_weight == pytest.approx(alone.log_weight[i], abs=1e-4)
-            assert found.log_prob == pytest.approx(forced[0, i], abs=1e-4)
+            assert found.log_prob == pytest.approx(float(forced[0, i]), abs=1e-4)
 
 
 def test_a_length_penalty_counts_only_generated_tokens(tiny_model):

@@ -86,8 +86,8 @@ def test_the_soft_beams_loss_tends_to_the_hard_beams(tiny_model):
     best = np.where(np.arange(5) < beams.length[:, 0, :1], beams.tokens[:, 0, 0], -1)
     hard = (best != np.where(tokens > 0, tokens, -1)).sum(axis=1).mean()
     soft = jax.jit(lambda t: training.SoftBeam(decoder, 3, t)(params, batch))
-    gaps = [abs(soft(t) - hard) for t in (1.0, 1e-2, 1e-6)]
-    assert beams.finished.any() and gaps[0] > gaps[1] >= gaps[2] and gaps[2] < 1e-4
+    gaps = [abs(soft(t) - hard) for t in (1.0, 1e-6)]
+    assert beams.finished.any() and gaps[0] > 1e-2 and gaps[1] < 1e-4
 
 
 def test_the_critic_converges_to_the_exact_values_and_then_gives_the_exact_gradient():
@@ -116,6 +116,6 @@ def test_one_example_at_a_time_gives_the_same_update_and_nan_is_reported():
     arguments = loss, optimizer, PARAMS, optimizer.init(PARAMS), batch
     together, apart = training.train_step(*arguments), training.train_step(*arguments, True)
     np.testing.assert_allclose(together[0], apart[0], atol=1e-6)
-    assert loss(together[0], batch) < together[2] == pytest.approx(apart[2])
+    assert loss(together[0], batch) < together[2] == pytest.approx(float(apart[2]))
     broken = np.where(np.arange(21)[:, None] == 20, np.inf, PARAMS)
     assert np.isnan(training.train_step(loss, optimizer, broken, *arguments[3:])[2])

@@ -45,7 +45,7 @@ class TrainFolder:
             stored = checkpointer.restore(self._checkpoint(step), _by_name(start))
         leaves = [stored[name] for name in _by_name(start)]
         log = [json.loads(line) for line in storage.whole_lines(self._log)]
-        state = State(step, *jax.tree.unflatten(jax.tree.structure(start[1:]), leaves))
+        state = State(step, **jax.tree.unflatten(jax.tree.structure(_arrays(start)), leaves))
         return state, [entry for entry in log if entry["step"] <= step]
 
     def save(self, state: State, model: Model, log: list[dict[str, Any]]) -> None:
@@ -61,9 +61,13 @@ class TrainFolder:
         return self.path / "checkpoints" / str(step)
 
 
+def _arrays(state: State) -> dict[str, Any]:
+    return {"params": state.params, "optimizer": state.optimizer}
+
+
 def _by_name(state: State) -> dict[str, Any]:
     """The state's arrays by their paths."""
-    leaves = jax.tree.leaves_with_path({"params": state.params, "optimizer": state.optimizer})
+    leaves = jax.tree.leaves_with_path(_arrays(state))
     return {jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in leaves}
 
 

@@ -7,7 +7,8 @@ from cpsbs_jax.arrays import finite_or_zero
 from cpsbs_jax.cps import design as designs
 from cpsbs_jax.cps.tail import Tail
 
-# A target of 1 gets these log-odds. They are finite, so that no other item is left with π = 0.
+# A target of 1 gets these log-odds, and more the further c·size is past 1. They are finite, so
+# that no other item is left with π = 0.
 CERTAIN = 16.0
 # A full step oscillates for k = 1.
 DAMPING = 2 / 3
@@ -39,7 +40,7 @@ def fit(log_targets: Array, head_index: Array, tail: Tail, k: int, rounds: int) 
 
     The tail keeps its proportions, so no round passes over all N items.
     """
-    goal = log_odds(log_targets, CERTAIN)
+    goal = log_odds(log_targets, CERTAIN) + jnp.maximum(log_targets, 0)
     settled = jnp.isneginf(goal) | (goal > CERTAIN - 4)
     # The tail's odds are its targets over 1 − target; this is that factor's mean.
     typical = jnp.exp(tail.log_sum) * tail.power_sums[1]

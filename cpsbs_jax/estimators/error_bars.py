@@ -9,6 +9,8 @@ from scipy import special
 
 # A weighted sum of float32 log-probabilities is good to about this share of its size.
 ROUNDING = 2e-6
+# What that share of the probability can add to a metric of up to 100, if no run holds it.
+_UNSEEN = 100 * ROUNDING
 
 
 class ErrorBar(NamedTuple):
@@ -30,8 +32,9 @@ def error_bar(values: ArrayLike, exact: bool = False) -> ErrorBar:
     if len(values) < 2:
         return ErrorBar(mean, None, None)
     error = values.std(axis=0, ddof=1) / np.sqrt(len(values))
-    if not exact and not has_spread(values):
-        return ErrorBar(mean, error, None)
+    if not has_spread(values):
+        half = _UNSEEN + ROUNDING * np.abs(mean)
+        return ErrorBar(mean, error, (mean - half, mean + half) if exact else None)
     return ErrorBar(mean, error, _interval(mean, error, len(values) - 1))
 
 

@@ -28,7 +28,8 @@ class CPSBS(Strategy):
 
     @property
     def unbiased(self) -> bool:
-        return self.keep_mass is None
+        # Annealing takes candidates with real mass below the least chance that a draw resolves.
+        return self.keep_mass is None and bool(self.weight_temperature >= 1)
 
     def init(self, key: Array) -> Any:
         return jnp.float32(0)
