@@ -23,8 +23,8 @@ from cpsbs_jax.types import Beams, Decoder, Strategy
 
 # Inputs are sorted by length within a window of this many batches, and come out in order.
 _BATCHES_IN_WINDOW = 4
-# In a job of few inputs, padding them all to one moderate length is cheaper than compiling twice.
-_FEW_INPUTS, _MODERATE_LENGTH = 32, 128
+# For up to this many inputs, padding them to this length costs less than a second compilation.
+_SHARED_LENGTHS = {32: 128, 256: 64}
 
 
 def run_keys(seed: ArrayLike, lines: ArrayLike, repeats: int) -> Array:
@@ -57,7 +57,8 @@ class Engine:
             (model.params, model.target(options, options.stop)), EVERYWHERE
         )
         longest = max(map(len, self.sources), default=0)
-        self._least_length = min(longest, _MODERATE_LENGTH) if len(sources) <= _FEW_INPUTS else 0
+        shared = (length for most, length in _SHARED_LENGTHS.items() if len(sources) <= most)
+        self._least_length = min(longest, max(shared, default=0))
         self._pool: Any = None
         self._pool_for: Any = None
         self._batches: dict[tuple[int, int], Batch] = {}
