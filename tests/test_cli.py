@@ -33,6 +33,7 @@ def test_help_lists_every_commands_flags(cpsbs):
     assert status == 0 and "--targets" in out and "--method" not in out
 
 
+@pytest.mark.core
 def test_sample_writes_the_librarys_records(cpsbs, small, tiny_model):
     status, out, err = cpsbs("sample", *small, "--output=out", "--text_output=best")
     found = records("out")

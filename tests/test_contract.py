@@ -22,6 +22,7 @@ def sampler(request):
 
 
 @pytest.mark.parametrize("temperature", [0.01, 0.3, 2.0])
+@pytest.mark.core
 def test_results_are_whole_sequences_with_their_own_log_probs(strategy, temperature):
     beams = run(strategy, temperature=temperature)
     exact, untempered = TOY.enumerate(PARAMS, temperature), TOY.enumerate(PARAMS)
@@ -37,6 +38,7 @@ def test_results_are_whole_sequences_with_their_own_log_probs(strategy, temperat
         assert all(len(set(results)) == K for results in found)
 
 
+@pytest.mark.core
 def test_jit_cannot_take_one_strategy_for_another(strategy):
     structures = [jax.tree.structure(kind(K)) for kind in STRATEGIES.values()]
     assert structures.count(jax.tree.structure(strategy)) == 1
@@ -50,6 +52,7 @@ def test_log_probs_equal_teacher_forcing(strategy):
     np.testing.assert_allclose(beams.model_log_prob[:50].ravel(), model[0], 1e-5, 1e-5)
 
 
+@pytest.mark.core
 def test_k_above_the_support(strategy):
     params = np.full_like(PARAMS, -np.inf)
     params[:, 0], params[0, 2] = 0, 1
@@ -101,6 +104,7 @@ def test_k_of_one_inside_the_users_jit_and_vmap(strategy):
 
 
 @pytest.mark.parametrize("temperature", [0.4, 2.0], ids=["peaked", "flat"])
+@pytest.mark.core
 def test_ht_and_stepwise_estimates_are_unbiased(sampler, temperature):
     beams, exact = run(sampler, temperature=temperature), TOY.enumerate(PARAMS, temperature)
     log_prob, length = np.array(list(exact.values())), np.array(list(map(len, exact)))

@@ -32,6 +32,7 @@ def draws(log_weights, k, n):
     )
 
 
+@pytest.mark.core
 def test_table_has_the_right_base_case():
     table = np.exp(cps.weight_table(np.log([2.0, 3.0, 4.0]), 2))
     np.testing.assert_allclose(table, [[1, 0, 0], [1, 2, 0], [1, 5, 6], [1, 9, 26]], rtol=1e-6)
@@ -76,6 +77,7 @@ FAMILIES = {
     + [(family, 16_000, 1000) for family in FAMILIES]
     + [("wide", 32_000, 50)],
 )
+@pytest.mark.core
 def test_inclusion_matches_float64_at_scale(family, n, k):
     weights = FAMILIES[family](np.random.default_rng(1), n).astype(np.float32)
     found = np.exp(np.float64(cps.log_inclusion_probs(weights, k)))
@@ -97,6 +99,7 @@ def test_the_gradient_of_inclusion_is_the_covariance():
     np.testing.assert_allclose(jacobian, joint - np.outer(single, single), atol=1e-6)
 
 
+@pytest.mark.core
 def test_sets_follow_the_design_and_successive_sampling_does_not():
     weights = np.log([100.0, 10, 1, 1])
     exact = set_distribution(weights, 2)
@@ -107,6 +110,7 @@ def test_sets_follow_the_design_and_successive_sampling_does_not():
     assert chi_square_p(wrong, set_distribution(weights, 2)) < LEVEL
 
 
+@pytest.mark.core
 def test_sets_follow_the_design_with_most_mass_in_the_tail():
     weights = np.random.default_rng(4).normal(size=180) * 0.2
     assert np.sort(float64_inclusion(weights, 2))[:-64].sum() > 1.1
@@ -169,6 +173,7 @@ def test_set_log_prob_equals_enumeration():
     np.testing.assert_allclose(np.exp(found), [*exact.values(), 0, 0], rtol=1e-5)
 
 
+@pytest.mark.core
 def test_tille_table():
     case = fixture("tille_2006.json")
     joint = cps.joint_inclusion_probs(cps.fit_weights(case["inclusion"], 3), 3)
@@ -216,6 +221,7 @@ def test_infeasible_targets(targets, reason):
     st.lists(st.floats(-3000, 3000, width=32) | st.just(-np.inf), min_size=1, max_size=9),
     st.integers(0, 2**31 - 1),
 )
+@pytest.mark.core
 def test_any_weights_give_a_distinct_possible_set(levels, seed):
     rng = np.random.default_rng(seed)
     weights = rng.choice(levels, 150, p=rng.dirichlet([0.2] * len(levels))).astype(np.float32)

@@ -37,6 +37,7 @@ def log_probs(checkpoint, logits=forced_logits, dtype="float32"):
 
 @pytest.mark.parametrize("logits", [forced_logits, stepped_logits])
 @pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.core
 def test_variants_match_transformers(tmp_path, name, logits):
     found = log_probs(variant(tmp_path, name), logits)
     np.testing.assert_allclose(found, EXPECTED[name]["log_probs"], atol=1e-4)
@@ -110,6 +111,7 @@ def assert_decodes_as(decoder, params, full_pass):
     models.check_decoder(decoder, params, inputs[0], tokens)
 
 
+@pytest.mark.core
 def test_a_linen_module():
     params = Linen().init(jax.random.key(0), jnp.ones((1, 8)), jnp.zeros((1, 4), int))
     decoder = models.from_linen(Linen(), start_id=4, eos_ids=(0,))
@@ -119,6 +121,7 @@ def test_a_linen_module():
         models.check_decoder(peeking, params, jnp.ones(8), jnp.array([1, 2, 3]))
 
 
+@pytest.mark.core
 def test_an_nnx_module():
     try:
         from flax import nnx

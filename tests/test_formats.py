@@ -1,0 +1,66 @@
+"""What each format version stored must keep opening. Add a folder for a new one; change none."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+import cpsbs_jax
+from experiments.__main__ import launch
+from tests.support import ROOT, records
+
+DECODING = "--model=model --input=src --k=3 --max_new_tokens=4"
+COMMANDS = {
+    "sample": DECODING,
+    "estimate": f"{DECODING} --references=ref --repeats=4",
+    "score": "--model=model --input=src --targets=ref",
+    "mbr": "--samples=sample.jsonl",
+    "rescore": "--model=model --samples=sample.jsonl",
+}
+TRAIN = "--model=model --input=src --references=ref --loss=likelihood --learning_rate=0.01"
+
+
+@pytest.fixture(autouse=True)
+def stored(cpsbs, tmp_path):
+    shutil.copytree(ROOT / "tests" / "fixtures" / "formats" / "1", tmp_path, dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_stored_output_resumes(cpsbs, command):
+    output = Path(f"{command}.jsonl")
+    before = records(output)
+    os.truncate(output, output.stat().st_size - 5)
+    assert cpsbs(command, *COMMANDS[command].split(), f"--output={output}", "--resume")[0] == 0
+    after = records(output)
+    assert after[:-2] == before[:-2] and [r["line"] for r in after] == [r["line"] for r in before]
+
+
+def test_stored_samples_are_read_whole():
+    for sample, raw in zip(
+        cpsbs_jax.read_samples("sample.jsonl"), records("sample.jsonl"), strict=True
+    ):
+        assert raw.pop("format") == 1 and raw.pop("hypotheses") == list(
+            map(vars, sample.hypotheses)
+        )
+        assert raw.items() <= vars(sample).items()
+
+
+@pytest.mark.core
+def test_a_stored_training_run_loads_and_resumes(cpsbs):
+    before = cpsbs_jax.load("trained").params["embedding"]
+    assert cpsbs("train", *TRAIN.split(), "--output=trained", "--steps=21", "--resume")[0] == 0
+    assert [entry["step"] for entry in records("trained/log.jsonl")] == list(range(1, 22))
+    assert 0 < abs(cpsbs_jax.load("trained").params["embedding"] - before).max() < 0.03
+
+
+def test_a_stored_experiment_is_summarised_again():
+    summary = Path("experiment/summary.csv").read_text()
+    Path("experiment/summary.csv").unlink()
+    launch([f"--flagfile={ROOT}/configs/gradients_smoke.flags", "--output=experiment"])
+    assert Path("experiment/summary.csv").read_text() == summary
+
+
+def test_a_later_format_is_refused(cpsbs):
+    Path("later").write_text(Path("sample.jsonl").read_text().replace('"format": 1', '"format": 2'))
+    assert "its format is 2" in cpsbs("mbr", "--samples=later")[2]
