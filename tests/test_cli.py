@@ -133,6 +133,13 @@ def test_bad_input_gets_one_line_and_harms_nothing(cpsbs, small, arguments, caus
     assert Path("out").read_text() == "precious" and Path("src").read_text().startswith("a b c")
 
 
+@pytest.mark.parametrize("command", ["sample", "estimate", "mbr"])
+def test_an_empty_input_gives_no_records_and_a_warning(cpsbs, small, command):
+    Path("src").write_text("")
+    assert cpsbs(command, *small, "--output=out") == (0, "", "warning: the input is empty\n")
+    assert records("out") == []
+
+
 def test_nan_logits_leave_an_existing_output_as_it_was(cpsbs, small, tiny_folder):
     weights = shutil.copytree(tiny_folder, Path("broken")) / "model.safetensors"
     save_file(

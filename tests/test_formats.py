@@ -61,6 +61,14 @@ def test_a_stored_experiment_is_summarised_again():
     assert Path("experiment/summary.csv").read_text() == summary
 
 
-def test_a_later_format_is_refused(cpsbs):
-    Path("later").write_text(Path("sample.jsonl").read_text().replace('"format": 1', '"format": 2'))
-    assert "its format is 2" in cpsbs("mbr", "--samples=later")[2]
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"format": 1', '"format": 2', "its format is 2"),
+        ('"line": 3', '"line": "3"', "line is '3', not a finite number"),
+        ('"log_weight"', '"log_weight": NaN, "was"', "log_weight is nan"),
+    ],
+)
+def test_an_edited_or_later_record_is_refused_by_its_field(cpsbs, old, new, message):
+    Path("edited").write_text(Path("sample.jsonl").read_text().replace(old, new))
+    assert message in cpsbs("mbr", "--samples=edited")[2]

@@ -43,6 +43,11 @@ def test_any_lines_come_back_however_they_are_saved(saved, lines, end, encodings
     assert read_lines(saved(text.encode(encodings[0])), encodings[1]) == lines
 
 
+def test_trailing_blanks_count_only_inside_json(saved):
+    assert read_segments(saved(b" a b \t\r\n  \n")) == [" a b", ""]
+    assert read_segments(saved(b'"a " \n', "in.jsonl")) == ["a "]
+
+
 def test_only_a_line_feed_ends_a_line(saved):
     lines = ["a\u2028b", "c\x85d", "e\rf", "", "g\x0c"]
     assert read_lines(saved("\n".join(lines).encode())) == lines

@@ -61,7 +61,7 @@ def write(
             bar.update()
     if sink:
         sink.finish(results() | {"warnings": notices.messages()})
-    for message in notices.messages():
+    for message in notices.messages() if lines else ["the input is empty"]:
         terminal.say(f"warning: {message}")
 
 

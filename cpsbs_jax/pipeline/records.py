@@ -121,7 +121,7 @@ def from_line(line: str | bytes, kind: type) -> Any:
 
     fields = json.loads(line)
     if fields["format"] != FORMAT:
-        raise ValueError(f"its format is {fields['format']}, and this version reads {FORMAT}")
+        raise ValueError(f"its format is {fields['format']!r}, and this version reads {FORMAT}")
     if kind is Sample:
         fields["hypotheses"] = [build(Hypothesis, each) for each in fields["hypotheses"]]
     return build(kind, fields)
@@ -141,13 +141,18 @@ def read_samples(path: str, encoding: str = "utf-8") -> list[Sample]:
 
 
 def _checked(sample: Sample) -> Sample:
-    sound = isinstance(sample.line, int) and sample.line > 0 and isinstance(sample.source, str)
-    if not sound or not all(
-        isinstance(h.text, str) and math.isfinite(h.log_prob + (h.log_weight or 0))
-        for h in sample.hypotheses
-    ):
-        raise ValueError("a line number, a text or a weight is malformed")
-    return sample
+    texts = [("source", sample.source), *(("text", h.text) for h in sample.hypotheses)]
+    numbers = [("line", sample.line), *(("log_prob", h.log_prob) for h in sample.hypotheses)]
+    numbers += [("log_weight", h.log_weight) for h in sample.hypotheses if h.log_weight is not None]
+    for name, text in texts:
+        if not isinstance(text, str):
+            raise ValueError(f"{name} is {text!r}, not a string")
+    for name, number in numbers:
+        if not isinstance(number, int | float) or not math.isfinite(number):
+            raise ValueError(f"{name} is {number!r}, not a finite number")
+    if sample.line < 1 or sample.line % 1:
+        raise ValueError(f"line is {sample.line}, not a whole number from 1")
+    return dataclasses.replace(sample, line=int(sample.line))
 
 
 class Notices:

@@ -29,8 +29,11 @@ def read_lines(path: str, encoding: str = "utf-8") -> list[str]:
 
 
 def read_segments(path: str, encoding: str = "utf-8", jsonl: bool = False) -> list[str]:
-    """A file's segments. With `jsonl`, or a name that ends in .jsonl, each line is JSON."""
-    segments = read_lines(path, encoding)
+    """A file's segments. With `jsonl`, or a name that ends in .jsonl, each line is JSON.
+
+    A plain line loses its trailing blanks, which no one sees and some tokenizers count.
+    """
+    segments = [line.rstrip(" \t") for line in read_lines(path, encoding)]
     for number, segment in enumerate(segments, 1):
         where = f"{display_name(path)}, line {number},"
         if (jsonl or path.lower().endswith(".jsonl")) and segment.strip():
