@@ -37,8 +37,11 @@ def finite_or_zero(x: Array) -> Array:
 
 def uniform(key: Array, shape: tuple[int, ...] = ()) -> Array:
     """Uniforms in (0, 1) that resolve 2⁻³² near zero, where `jax.random.uniform` resolves 2⁻²³."""
-    bits = jax.random.bits(key, shape, jnp.uint32).astype(jnp.float32)
-    return jnp.minimum((bits + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    return to_uniform(jax.random.bits(key, shape, jnp.uint32))
+
+
+def to_uniform(bits: Array) -> Array:
+    return jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
 
 
 def takes_first(u: Array, first: Array, second: Array) -> Array:

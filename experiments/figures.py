@@ -18,6 +18,7 @@ COLOURS = {
     "cpsbs_99": "#ff9896",
     "calibrated": "#ff7f0e",
     "pivotal": "#2ca02c",
+    "pivotal_plain": "#98df8a",
     "beam": "#000000",
     "beam_normalised": "#17becf",
     "diverse_beam": "#e377c2",

@@ -18,6 +18,7 @@ from experiments.settings import Places, Settings
 # The experiments' own names for a method with options.
 VARIANTS: dict[str, dict[str, Any]] = {
     "cpsbs_99": {"method": "cpsbs", "keep_mass": 0.99},
+    "pivotal_plain": {"method": "pivotal", "stratify": False},
     "epsilon": {"method": "ancestral", "epsilon": 0.02},
     "beam_normalised": {"method": "beam", "length_penalty": 1.0},
 }

@@ -19,7 +19,14 @@ BASELINE = "sbs", "normalized"
 # Errors below this share of the value are float32 rounding. They count as this much.
 ROUNDING = 1e-5
 _STYLES = {"ht": "-", "normalized": "--", "hindsight": ":"}
-_WEIGHTS_SUM_TO_ONE = ("ancestral", "arithmetic", "sum_and_sample", "pivotal", "calibrated")
+_WEIGHTS_SUM_TO_ONE = (
+    "ancestral",
+    "arithmetic",
+    "sum_and_sample",
+    "pivotal",
+    "pivotal_plain",
+    "calibrated",
+)
 
 
 def cells(settings: Settings) -> list[Row]:
@@ -38,7 +45,7 @@ def measure(lab: Lab, method: str, k: int, temperature: float) -> Row:
     estimators += ["hindsight"] * (method == "cpsbs" and k <= settings.hindsight_max_k)
     options = {"repeats": settings.repeats, "inclusion_runs": settings.inclusion_runs[0]}
     if method == "reference":
-        method = "pivotal"
+        method = "pivotal_plain"
         options = {"repeats": settings.reference_repeats, "seed": settings.seed + 1}
     values: dict[str, dict[str, list]] = {}
     for record in lab.estimate(

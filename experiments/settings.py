@@ -28,7 +28,7 @@ class Settings(Checked):
     test_set: str = option("wmt14", str, "sacrebleu's name for a test set.")
     language_pair: str = option("en-fr", str, "Its language pair.")
     lines: Sequence[str] = option((), list, "Line numbers or ranges such as 1-200; all by default.")
-    methods: Sequence[str] = option((), list, "Methods; also cpsbs_99, epsilon, beam_normalised.")
+    methods: Sequence[str] = option((), list, "Methods, or the variants in experiments/lab.py.")
     temperatures: Sequence[float] = option(("1",), list, "The temperatures.")
     ks: Sequence[int] = option(("10",), list, "The sample sizes or beam widths.")
     repeats: int = option(20, int, "Independent runs of each setting.", 1)

@@ -1,3 +1,4 @@
+import functools
 import json
 
 import jax
@@ -10,9 +11,11 @@ from scipy import stats
 
 from cpsbs_jax import cps
 from cpsbs_jax.arrays import largest, nucleus_floor
+from cpsbs_jax.cps.stratified import round_by_group
 from tests.support import (
     LEVEL,
     as_sets,
+    assert_mean,
     chi_square_p,
     fixture,
     float64_inclusion,
@@ -231,6 +234,22 @@ def test_any_weights_give_a_distinct_possible_set(levels, seed):
     inclusion = np.asarray(cps.inclusion_probs(weights, 4))
     assert (inclusion[index[:size]] > 0).all()
     assert inclusion.sum() == pytest.approx(size, abs=1e-4)
+
+
+def test_rounding_by_group_keeps_each_mean_and_the_sum_and_offsets_the_groups():
+    def rounded(expected, group):
+        keys, label = jax.random.split(jax.random.key(0), 20_000), jnp.zeros(12, int)
+        one = functools.partial(
+            round_by_group, expected=expected, group=group, label=label, groups=6
+        )
+        return np.asarray(jax.jit(jax.vmap(one))(keys))
+
+    expected = np.float32([0.02, 0.3, 2.4, 0.6, 1.0, 0.0, 0.08, 0.1, 0.7, 0.9, 0.45, 0.45])
+    counts = rounded(expected, jnp.array([0, 0, 1, 1, 1, 2, 3, 3, 3, 3, 4, 5]))
+    assert (counts.sum(axis=1) == 7).all() and (np.abs(counts - expected) < 1).all()
+    assert_mean(counts, expected)
+    counts = rounded(np.float32([0.25, 0.75] * 6), jnp.arange(12) // 2)
+    assert set(counts[:, ::2].sum(axis=1)) == {1, 2}
 
 
 def test_largest_equals_a_sort():

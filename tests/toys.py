@@ -1,6 +1,7 @@
 """Small models for the tests. Their shapes are shared, so that compiled programs are too."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ SAMPLERS = {
     "cpsbs": strategies.CPSBS,
     "calibrated": strategies.Calibrated,
     "pivotal": strategies.Pivotal,
+    "pivotal_plain": functools.partial(strategies.Pivotal, stratify=False),
     "sbs": strategies.StochasticBeam,
     "sum_and_sample": strategies.SumAndSample,
     "ancestral": strategies.Ancestral,

@@ -22,6 +22,7 @@ METHODS: dict[str, type[Strategy]] = {
 
 OWN_OPTIONS = {
     "cpsbs": ("weight_temperature", "keep_mass"),
+    "pivotal": ("stratify",),
     "diverse_beam": ("groups", "diversity_penalty"),
     "beam": (
         "length_penalty",

@@ -96,6 +96,9 @@ class Options(ScoreOptions):
     keep_mass: float | None = option(
         None, float, "cpsbs: the paper's truncation of the candidates. Biased.", above=0, most=1
     )
+    stratify: bool | None = option(
+        None, bool, "pivotal: --nostratify gives plain ordered pivotal sampling."
+    )
     groups: int | None = option(None, int, "diverse_beam: how many groups; k by default.", 1)
     diversity_penalty: float | None = option(
         None, float, "diverse_beam: the Hamming penalty; 0.5 by default.", 0

@@ -1,15 +1,17 @@
-"""Ordered pivotal beams on the running estimator weight."""
+"""Pivotal beams on the running estimator weight."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import Array
 
 from cpsbs_jax.arrays import largest
 from cpsbs_jax.cps import targets, tree
 from cpsbs_jax.cps.draw import EMPTY
 from cpsbs_jax.cps.pivotal import round_in_order, spread
+from cpsbs_jax.cps.stratified import round_by_group
 from cpsbs_jax.cps.tail import head_size, split_off
 from cpsbs_jax.strategies.candidates import choose, flatten, pick
 from cpsbs_jax.types import Choice, Hypotheses, Strategy
@@ -19,8 +21,12 @@ class Pivotal(Strategy):
     """Takes each candidate with exactly π = min(1, c·size), so the weights always sum to 1.
 
     size = parent's weight × p(token). Similar candidates are laid next to each other and compete
-    for the same place, which stratifies the beam. The order affects the variance alone.
+    for the same place, which stratifies the beam. In a long sequence most parents come to have
+    one child each; `stratify` then keeps the number of parents that leave their likeliest token
+    close to its expectation. Both affect the variance alone.
     """
+
+    stratify: bool = struct.field(pytree_node=False, default=True)
 
     def select(
         self, key: Array, state: Any, hypotheses: Hypotheses, log_probs: Array
@@ -40,9 +46,14 @@ class Pivotal(Strategy):
             [jnp.exp(jnp.minimum((head - centre) + shift, 0)), forest.totals]
         )
         parent = jnp.concatenate([head_index // vocabulary, jnp.arange(k)])
-        order = jnp.argsort(parent)  # stable, so siblings stay in order of probability
         unit_key, token_key = jax.random.split(key)
-        counts = round_in_order(unit_key, expected[order])
+        if self.stratify:
+            order = jnp.lexsort((-jnp.arange(parent.size), parent))
+            label = jnp.append(head_index % vocabulary, jnp.full(k, -1))
+            counts = round_by_group(unit_key, expected[order], parent[order], label[order], k)
+        else:
+            order = jnp.argsort(parent)
+            counts = round_in_order(unit_key, expected[order])
 
         ends, slots = jnp.cumsum(counts), jnp.arange(k)
         place = jnp.minimum((ends <= slots[:, None]).sum(axis=1), ends.size - 1)
