@@ -44,6 +44,10 @@ class Lab:
         """Each chosen line's source and references. Lines with a blank one are refused."""
         rows = dict(enumerate(zip(*self._files(), strict=True), 1))
         chosen = {line: rows[line] for line in _line_numbers(self.settings, len(rows))}
+        if most := self.settings.max_words:
+            chosen = {line: row for line, row in chosen.items() if len(row[0].split()) <= most}
+        if not chosen:
+            raise ValueError("no line is left to run on")
         for line, row in chosen.items():
             if not all(map(str.strip, row)):
                 raise ValueError(

@@ -69,7 +69,7 @@ def summarise(lab: Lab, records: list[Row]) -> list[Row]:
         truth = {metric: values.mean(axis=1) for metric, values in wide.items()}
         if record["method"] == "reference":
             for metric, by in _REFERENCES.items():
-                error = np.maximum(np.sqrt(_variance_of_mean(wide[metric])), _floor(truth[metric]))
+                error = np.maximum(_standard_error(wide[metric]), _floor(truth[metric]))
                 rows.append(cell | {"estimator": by, "metric": metric, "rmse": stats.gmean(error)})
             continue
         baseline = where(beside, method=BASELINE[0], k=record["k"])
@@ -80,10 +80,10 @@ def summarise(lab: Lab, records: list[Row]) -> list[Row]:
                 own = _log_rmse(record, estimator, metrics, truth)
                 if metric != "both":
                     found = np.array(values[metric])
-                    variance = _variance_of_mean(found) + _variance_of_mean(wide[metric])
+                    errors = np.hypot(_standard_error(found), _standard_error(wide[metric]))
                     row |= _geometric_mean("rmse", own)
                     row["mean_error"] = found.mean() - truth[metric].mean()
-                    row["mean_error_se"] = np.sqrt(variance.sum()) / len(found)
+                    row["mean_error_se"] = np.hypot.reduce(errors) / len(found)
                 if baseline and (record["method"], estimator) != BASELINE:
                     other = _log_rmse(baseline[0], BASELINE[1], metrics, truth)
                     row |= _ratio(own, other, np.concatenate([truth[m] for m in metrics]))
@@ -91,8 +91,9 @@ def summarise(lab: Lab, records: list[Row]) -> list[Row]:
     return rows
 
 
-def _variance_of_mean(values: np.ndarray) -> np.ndarray:
-    return values.var(axis=1, ddof=1) / values.shape[1]
+def _standard_error(values: np.ndarray) -> np.ndarray:
+    deviations, count = values - values.mean(axis=1, keepdims=True), values.shape[1]
+    return np.hypot.reduce(deviations, axis=1) / np.sqrt(count * (count - 1))
 
 
 def _floor(exact: np.ndarray) -> np.ndarray:
@@ -103,12 +104,14 @@ def _log_rmse(record: Row, estimator: str, metrics: tuple[str, ...], truth: Row)
     """log RMSE [1 + RESAMPLES, metrics × sentences]: as measured, then resampled."""
     parts = []
     for metric in metrics:
-        squares = (np.array(record["values"][estimator][metric]) - truth[metric][:, None]) ** 2
+        errors = np.array(record["values"][estimator][metric]) - truth[metric][:, None]
         # A method's metrics and estimators come from the same runs, so they share resamples.
         rng = np.random.default_rng(list(record["method"].encode()))
-        index = rng.integers(squares.shape[1], size=(RESAMPLES, *squares.shape))
-        samples = np.concatenate([squares[None], np.take_along_axis(squares[None], index, axis=2)])
-        parts.append(np.log(np.maximum(np.sqrt(samples.mean(axis=2)), _floor(truth[metric]))))
+        index = rng.integers(errors.shape[1], size=(RESAMPLES, *errors.shape))
+        samples = np.concatenate([errors[None], np.take_along_axis(errors[None], index, axis=2)])
+        # The squares of some hindsight estimates overflow even float64.
+        rmse = np.hypot.reduce(samples, axis=2) / np.sqrt(errors.shape[1])
+        parts.append(np.log(np.maximum(rmse, _floor(truth[metric]))))
     return np.concatenate(parts, axis=1)
 
 
@@ -153,3 +156,7 @@ def _curves(panel: Any, rows: list[Row], x: str) -> None:
             if estimator == "ht" or method not in _WEIGHTS_SUM_TO_ONE:
                 chosen = where(rows, method=method, estimator=estimator)
                 figures.curve(panel, chosen, x, "rmse", f"{method}, {estimator}", ls=style)
+    # Hindsight can be off by many orders of magnitude, which would flatten every other curve.
+    highest = max(row["rmse_high"] for row in rows if row["estimator"] != "hindsight")
+    if panel.get_ylim()[1] > 10 * highest:
+        panel.set_ylim(min(row["rmse_low"] for row in rows) / 5, 10 * highest)

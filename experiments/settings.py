@@ -28,6 +28,7 @@ class Settings(Checked):
     test_set: str = option("wmt14", str, "sacrebleu's name for a test set.")
     language_pair: str = option("en-fr", str, "Its language pair.")
     lines: Sequence[str] = option((), list, "Line numbers or ranges such as 1-200; all by default.")
+    max_words: int | None = option(None, int, "Leave out lines whose source is longer.", 1)
     methods: Sequence[str] = option((), list, "Methods, or the variants in experiments/lab.py.")
     temperatures: Sequence[float] = option(("1",), list, "The temperatures.")
     ks: Sequence[int] = option(("10",), list, "The sample sizes or beam widths.")

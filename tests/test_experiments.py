@@ -69,7 +69,7 @@ def test_each_committed_figure_comes_from_its_config_and_summary(name, tmp_path)
     settings, _ = flags.parse([Settings, Places], [config(name)])
     folder = Folder(shutil.copytree(ROOT / "results" / name, tmp_path / name))
     for field, value in vars(settings).items():
-        assert folder.settings[field] == (list(value) if isinstance(value, tuple) else value)
+        assert folder.settings.get(field) == (list(value) if isinstance(value, tuple) else value)
     (folder.path / "figure.png").unlink()
     launch([f"--output={folder.path}", "--redraw"])
     assert (folder.path / "figure.png").stat().st_size > 5000

@@ -31,7 +31,8 @@ def error_bar(values: ArrayLike, exact: bool = False) -> ErrorBar:
     mean = values.mean(axis=0)
     if len(values) < 2:
         return ErrorBar(mean, None, None)
-    error = values.std(axis=0, ddof=1) / np.sqrt(len(values))
+    # Without squaring, as a heavy-tailed estimate's square can overflow.
+    error = np.hypot.reduce(values - mean, axis=0) / np.sqrt(len(values) * (len(values) - 1))
     if not has_spread(values):
         half = _UNSEEN + ROUNDING * np.abs(mean)
         return ErrorBar(mean, error, (mean - half, mean + half) if exact else None)
