@@ -20,7 +20,7 @@ class Settings(Checked):
     random_weights: bool = option(False, bool, "decoding: t5-small's shapes; no input or download.")
     systems: Sequence[str] = option(OURS + PEERS, list, "decoding: our methods, and the peers.")
     ks: Sequence[str] = option(("10", "50"), list, "decoding, selection: the widths.")
-    rows: int = option(160, int, "decoding: sentences × K.", 1)
+    rows: int = option(100, int, "decoding: sentences × K.", 1)
     steps: int = option(32, int, "decoding: the fixed number of steps.", 1)
 
     def sentences(self, count: int, name: str = "input") -> list[str]:
