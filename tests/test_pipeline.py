@@ -54,6 +54,7 @@ def test_estimates_from_text_are_unbiased(tiny_model, truth):
         np.testing.assert_allclose(record.estimate, np.mean(record.values, axis=0))
 
 
+@pytest.mark.slow
 def test_the_papers_estimators_approach_the_truth_as_m_grows(tiny_model):
     def total_weight(runs):
         options = {"estimator": ["hindsight", "frequency"], "inclusion_runs": runs, "top_k": 3}

@@ -46,6 +46,7 @@ def test_a_loss_that_turns_nan_leaves_the_last_good_checkpoint(train):
     assert cpsbs_jax.score(cpsbs_jax.load("run"), ["h i"], ["i j"])[0].log_prob < 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["beam_margin", "soft_beam", "actor_critic"])
 def test_the_other_losses_move_the_model(train, tiny_model, loss):
     assert train(f"--loss={loss}", "--output=run", "--steps=3", "--critic_warmup=1")[0] == 0
