@@ -113,6 +113,18 @@ def test_hindsight_with_its_forced_item_in_the_tail():
     )
 
 
+@pytest.mark.parametrize("weight_temperature", [0.5, 2.0])
+def test_the_loops_inclusion_is_exact_for_likely_and_unlikely_tokens(weight_temperature):
+    p = np.concatenate([[0.3, 0.1, 0.03, 0.0157, 0.0155], np.linspace(1, 2, 145)])
+    p[5:] *= (1 - p[:5].sum()) / p[5:].sum()
+    params = np.broadcast_to(np.log(p), (151, 150)).astype(np.float32)
+    beams = run(CPSBS(2, weight_temperature=weight_temperature), params, 1.0, WIDE, steps=1)
+    pi = float64_inclusion(np.log(p / (1 - p)) / weight_temperature, 2)
+    tokens = beams.tokens[..., 0]
+    assert np.isin([0, 3, 4, 5], tokens).all()
+    np.testing.assert_allclose(np.exp(beams.log_prob - beams.log_weight), pi[tokens], rtol=1e-5)
+
+
 @pytest.mark.parametrize("method", ["cpsbs", "calibrated", "pivotal"])
 def test_weights_are_unbiased_with_most_mass_in_the_tail(method):
     log_probs = WIDE.enumerate(WIDE_PARAMS)

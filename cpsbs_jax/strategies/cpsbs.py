@@ -1,5 +1,6 @@
 """Conditional Poisson stochastic beam search (Meister et al. 2021), and its hindsight proposal."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from cpsbs_jax.types import Choice, Hypotheses, Strategy
 
 # A prefix whose probability rounds to 1 gets these log-odds, in the draw and in π alike.
 _MAX_LOG_ODDS = 69.0
+_LOG_SMALL = math.log(1 / 64)
 
 
 class CPSBS(Strategy):
@@ -37,8 +39,14 @@ class CPSBS(Strategy):
     def select(
         self, key: Array, state: Any, hypotheses: Hypotheses, log_probs: Array
     ) -> tuple[Choice, Any]:
-        log_weights, dropped = self.weigh(hypotheses, log_probs)
-        design = designs.build(log_weights, self.k)
+        log_prob, dropped = self.candidates(hypotheses, log_probs)
+        # Exact log-odds of all K·V candidates would be the dearest pass. Only a few are large
+        # enough to need them, and those are in the head, which holds at least 64.
+        log_weights = _small_log_odds(log_prob) / self.weight_temperature
+        head, head_index, tail = designs.split(log_weights, self.k)
+        likely = pick(hypotheses.log_prob, log_probs, head_index)
+        head = jnp.where((head > -jnp.inf) & (likely > _LOG_SMALL), self.weigh(likely), head)
+        design = designs.from_parts(jnp.minimum(head, designs.HUGE), head_index, tail, self.k)
         index = draw(key, design)
         log_inclusion = designs.log_inclusion_at(design, index, design.tilted(log_weights[index]))
         log_weight = pick(hypotheses.log_weight, log_probs, index) - log_inclusion
@@ -47,17 +55,26 @@ class CPSBS(Strategy):
     def report(self, state: Any) -> dict[str, Array]:
         return {} if self.keep_mass is None else {"dropped_mass": state}
 
-    def weigh(self, hypotheses: Hypotheses, log_probs: Array) -> tuple[Array, Array]:
-        """The candidates' log-weights [K·V], and an estimate of the probability that was cut."""
+    def weigh(self, log_prob: Array) -> Array:
+        """log w of candidates with these log-probabilities."""
+        return log_odds(log_prob, _MAX_LOG_ODDS) / self.weight_temperature
+
+    def candidates(self, hypotheses: Hypotheses, log_probs: Array) -> tuple[Array, Array]:
+        """Log-probabilities [K·V], −inf where cut, and an estimate of the mass that was cut."""
         log_prob = flatten(hypotheses.log_prob, log_probs)
-        log_weights = log_odds(log_prob, _MAX_LOG_ODDS) / self.weight_temperature
         if self.keep_mass is None:
-            return log_weights, jnp.float32(0)
+            return log_prob, jnp.float32(0)
         best = largest(log_prob, self.k)[0]
         mass = jnp.exp(log_prob - best[0])
         kept = (mass >= nucleus_floor(mass, self.keep_mass)) | (log_prob >= best[-1])
         dropped = jnp.where(kept, 0, jnp.exp(flatten(hypotheses.log_weight, log_probs))).sum()
-        return jnp.where(kept, log_weights, -jnp.inf), dropped
+        return jnp.where(kept, log_prob, -jnp.inf), dropped
+
+
+def _small_log_odds(log_prob: Array) -> Array:
+    """log(p/(1−p)) = log p + p + p²/2 + …: increasing, and exact in float32 for p ≤ 1/64."""
+    p = jnp.exp(log_prob)
+    return log_prob + p * (1 + p * (1 / 2 + p * (1 / 3 + p / 4)))
 
 
 class _Forced(NamedTuple):
@@ -87,7 +104,7 @@ class Hindsight(CPSBS):
     ) -> tuple[Choice, _Forced]:
         token = jnp.where(hypotheses.finished[state.slot], 0, state.tokens[hypotheses.step])
         forced = state.slot * log_probs.shape[1] + token
-        log_weights = self.weigh(hypotheses, log_probs)[0]
+        log_weights = self.weigh(self.candidates(hypotheses, log_probs)[0])
         design = designs.build(log_weights, self.k)
         tilted = design.tilted(log_weights[forced])
         log_inclusion = designs.log_inclusion_at(design, forced[None], tilted[None])[0]
