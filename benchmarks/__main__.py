@@ -3,13 +3,14 @@
 import sys
 from collections.abc import Sequence
 
-from benchmarks import agreement, commands, decoding, parts
+from benchmarks import agreement, commands, decoding, parts, profile
 from benchmarks.measuring import hardware, in_fresh_process, markdown
 from benchmarks.settings import Settings
 from cpsbs_jax.cli import flags, process
 
 BENCHMARKS = {
     "decoding": decoding.run,
+    "profile": profile.run,
     "selection": parts.selection,
     "utilities": parts.utilities,
     "scaling": commands.scaling,

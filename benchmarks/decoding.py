@@ -46,26 +46,24 @@ def run(settings: Settings) -> list[Row]:
 
 
 def _measure(system: str, folder: str, texts: list[str], k: int, settings: Settings) -> Row:
-    """A peer gets the best of three batch sizes. We get the one that we choose ourselves."""
+    """A peer gets the best of three batch sizes, and we the one that we choose ourselves.
+
+    After those first runs, which compile ours, each time is the least of two more.
+    """
     translate = systems.build(system, folder)
     row: Row = {"K": k, "system": system, "sentences": len(texts)}
+    batches: list[int | None] = [None]
     if system in PEERS:
         translate(texts[:1], k, 1, 4)
+        batches = [*sorted({max(len(texts) // parts, 1) for parts in (9, 3, 1)})]
     for steps in (settings.steps,) if settings.random_weights else (settings.steps, None):
-        times = {}
-        for batch in (
-            sorted({1, max(len(texts) // 4, 2), len(texts)}) if system in PEERS else [None]
-        ):
-            call = functools.partial(translate, texts, k, batch, steps)
-            first = timed(call)[0]
-            times[batch] = first if system in PEERS else fastest(call, 1 + bool(steps))
-        batch = min(times, key=times.__getitem__)
+        calls = {batch: functools.partial(translate, texts, k, batch, steps) for batch in batches}
+        first = {batch: timed(call)[0] for batch, call in calls.items()}
+        batch = min(first, key=first.__getitem__)
+        seconds = fastest(calls[batch], 2)
         if steps:
-            row["ms/step"] = 1000 * times[batch] / len(texts) / steps
+            row["ms/step"] = 1000 * seconds / len(texts) / steps
         else:
-            row["s/sentence"] = times[batch] / len(texts)
-        row |= {
-            "batch": batch or "auto",
-            "compile s": round(first - times[batch]) if not batch else 0,
-        }
+            row["s/sentence"] = seconds / len(texts)
+        row |= {"batch": batch or "auto", "compile s": 0 if batch else round(first[None] - seconds)}
     return row | {"peak GB": gigabytes(resource.getrusage(resource.RUSAGE_SELF))}

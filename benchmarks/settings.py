@@ -18,10 +18,12 @@ class Settings(Checked):
     references: str | None = option(None, str, "agreement, memory: their references.")
     model: str = option(DEFAULT_MODEL, str, "A T5 checkpoint.")
     random_weights: bool = option(False, bool, "decoding: t5-small's shapes; no input or download.")
-    systems: Sequence[str] = option(OURS + PEERS, list, "decoding: our methods, and the peers.")
-    ks: Sequence[str] = option(("10", "50"), list, "decoding, selection: the widths.")
-    rows: int = option(100, int, "decoding: sentences × K.", 1)
-    steps: int = option(32, int, "decoding: the fixed number of steps.", 1)
+    systems: Sequence[str] = option(
+        OURS + PEERS, list, "decoding, profile: our methods, and the peers."
+    )
+    ks: Sequence[str] = option(("10", "50"), list, "decoding, profile, selection: the widths.")
+    rows: int = option(300, int, "decoding, profile: sentences × K.", 1)
+    steps: int = option(32, int, "decoding, profile: the fixed number of steps.", 1)
 
     def sentences(self, count: int, name: str = "input") -> list[str]:
         if not getattr(self, name):

@@ -54,13 +54,14 @@ class Shape:
 def project(kernel: Array, x: Array, precision: str) -> Array:
     """x [n, in] times kernel [out, in], summed in float32 whatever the kernel's type."""
     # With the weights on the left, the CPU does not repack them: twice as fast on a few rows.
-    product = lax.dot_general(
-        kernel,
-        x.astype(kernel.dtype),
-        (((1,), (1,)), ((), ())),
-        precision=precision,
-        preferred_element_type=jnp.float32,
-    )
+    with jax.named_scope("weight_products"):
+        product = lax.dot_general(
+            kernel,
+            x.astype(kernel.dtype),
+            (((1,), (1,)), ((), ())),
+            precision=precision,
+            preferred_element_type=jnp.float32,
+        )
     return product.T
 
 

@@ -174,7 +174,9 @@ def _advance(model: Prefixes, strategy: Strategy, outlook: Outlook, t: Array, ru
 
     last = follow(*jnp.indices(seen.log_probs.shape, sparse=True))[0] | (t + 1 == model.max_steps)
     view = beam._replace(ends=last, log_coverage=seen.log_coverage)
-    choice, state = strategy.select(jax.random.fold_in(run.key, t), run.state, view, seen.log_probs)
+    with jax.named_scope("selection"):
+        key = jax.random.fold_in(run.key, t)
+        choice, state = strategy.select(key, run.state, view, seen.log_probs)
     parent, token = (jnp.where(choice.valid, x, 0) for x in (choice.parent, choice.token))
     step_log_prob = seen.log_probs[parent, token]
     grows = choice.valid & ~beam.finished[parent]

@@ -201,7 +201,8 @@ class Prefixes:
         return rows._replace(outlook=outlook, cache=cache, newest=newest)
 
     def _outlook(self, logits: Array, cache: Any) -> Outlook:
-        log_probs, offset = self.target.log_probs(logits)
+        with jax.named_scope("log_softmax"):
+            log_probs, offset = self.target.log_probs(logits)
         expected = None
         if self.per_token is not None:
             values = jnp.asarray(self.per_token(log_probs, cache), jnp.float32).T
