@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 		--method=ancestral,sbs,cpsbs,pivotal --metric=bleu,entropy --k=10 --temperature=0.3
 
 test: $(VENV)/.tools
-	$(PYTEST) -n auto --maxprocesses=4 --dist=loadfile $(ARGS)
+	$(PYTEST) -n auto --maxprocesses=4 --dist=loadfile --quick-compile $(ARGS)
 
 test-slow: $(VENV)/.tools
 	$(PYTEST) -m slow $(ARGS)

@@ -8,10 +8,18 @@ from cpsbs_jax.cli import main, process
 from experiments import tiny
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick-compile", action="store_true", help="On jax 0.10, skip optimisation.")
+
+
 def pytest_configure(config):
     """Workers and subprocesses share compiled programs; compiling is most of the suite's time."""
     cache = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(config.cache.mkdir("jax")))
     jax.config.update("jax_compilation_cache_dir", cache)
+    # XLA aborts on a flag that it does not know, and later versions lack the second.
+    if config.getoption("quick_compile") and jax.__version_info__ < (0, 11):
+        flags = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+        os.environ.setdefault("XLA_FLAGS", flags)
 
 
 @pytest.fixture(scope="session")
