@@ -8,19 +8,16 @@ from benchmarks.settings import Settings
 
 
 def scaling(settings: Settings) -> list[Row]:
-    """A first and a second run on one sentence; then 40 lines, and the same 40 ten times."""
-    texts, model = settings.sentences(40), f"--model={settings.model}"
-    with tempfile.TemporaryDirectory() as scratch:
-
-        def sample(name: str, lines: list[str], *flags: str) -> Row:
-            source = _write(scratch, "input", lines)
-            cache = {"JAX_COMPILATION_CACHE_DIR": f"{scratch}/cache"}
-            return {"run": name} | command("sample", model, source, *flags, **cache)
-
-        rows = [sample(f"one sentence, {name} run", texts[:1]) for name in ("first", "second")]
-        flags = "--temperature=0.3", "--k=4", "--batch_size=20"
-        sample("compiling", texts, *flags)
-        return rows + [sample(f"{40 * n} lines, K = 4", texts * n, *flags) for n in (1, 10)]
+    """One sentence, 40 lines, and the same 40 ten times. Only a job's first run compiles."""
+    texts, flags = settings.sentences(40), ("--temperature=0.3", "--k=4", "--batch_size=20")
+    rows = []
+    for lines, own in ((texts[:1], ()), (texts, flags), (texts * 10, flags)):
+        with tempfile.TemporaryDirectory() as scratch:
+            job = "sample", f"--model={settings.model}", _write(scratch, "input", lines), *own
+            for run in ("first", "second"):
+                used = command(*job, JAX_COMPILATION_CACHE_DIR=f"{scratch}/cache")
+                rows.append({"lines": len(lines), "run": run} | used)
+    return rows
 
 
 def memory(settings: Settings) -> list[Row]:
