@@ -1,4 +1,4 @@
-"""Expected BLEU before and after training a real checkpoint, on held-out and on seen pairs."""
+"""Expected BLEU before and after training a real checkpoint, on held-out and training pairs."""
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -13,7 +13,7 @@ from experiments.lab import Lab
 from experiments.settings import Settings
 from experiments.tables import grid, mean_band
 
-_SEEN = 8
+_TRAINING_PAIRS = 8
 
 
 def cells(settings: Settings) -> list[Row]:
@@ -33,8 +33,9 @@ def measure(lab: Lab, loss: str) -> Row:
         for _ in range(settings.steps):
             state = job.advance(state)[0]
         model = job.model_at(state)
-    scores = _expected_bleu(lab, model, [*range(min(cut, _SEEN)), *range(cut, len(lab.sources))])
-    return {"seen": scores[: -settings.held_out], "held_out": scores[-settings.held_out :]}
+    places = [*range(min(cut, _TRAINING_PAIRS)), *range(cut, len(lab.sources))]
+    scores = _expected_bleu(lab, model, places)
+    return {"training": scores[: -settings.held_out], "held_out": scores[-settings.held_out :]}
 
 
 def _expected_bleu(lab: Lab, model: Model, places: list[int]) -> list[float]:
@@ -54,7 +55,7 @@ def summarise(lab: Lab, records: list[Row]) -> list[Row]:
         | mean_band("bleu", record[part])
         | mean_band("gain", np.subtract(record[part], records[0][part]))
         for record in records
-        for part in ("held_out", "seen")
+        for part in ("held_out", "training")
     ]
 
 
