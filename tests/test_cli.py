@@ -140,6 +140,16 @@ def test_an_empty_input_gives_no_records_and_a_warning(cpsbs, small, command):
     assert records("out") == []
 
 
+def test_decomposed_accents_in_a_reference_are_named(cpsbs, small):
+    Path("ref").write_text("caf\u00e9\n\ncafe\u0301\ni j\n", encoding="utf-8")
+    _, _, err = cpsbs("estimate", *small, "--references=ref", "--output=out")
+    named = [r for r in records("out") if "decomposed_reference" in r["warnings"]]
+    assert [(r["line"], r["metric"]) for r in named] == [(3, "bleu")] and "NFC" in err
+    flags = "--references=ref", "--loss=likelihood", "--steps=1", "--output=run"
+    status, _, err = cpsbs("train", *small, *flags)
+    assert status == 0 and "NFC" in err
+
+
 def test_nan_logits_leave_an_existing_output_as_it_was(cpsbs, small, tiny_folder):
     weights = shutil.copytree(tiny_folder, Path("broken")) / "model.safetensors"
     save_file(

@@ -70,8 +70,14 @@ def test_a_file_that_cannot_be_read_says_why(saved, data, message):
 
 
 def test_unequal_files_are_refused_with_both_names_and_counts(saved):
-    with pytest.raises(ValueError, match=r"src has 3 lines, but .*ref has 2"):
+    with pytest.raises(ValueError, match=r"src has 3 lines, but .*ref has 2$"):
         read_parallel([saved(b"a\nb\nc\n", "src"), saved(b"a\nb\n", "ref")])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_blank_lines_at_the_end_are_named_as_the_cause_of_unequal_counts(saved, order):
+    with pytest.raises(ValueError, match="ends in blank lines"):
+        read_parallel([saved(b"a\nb\n", "src"), saved(b"a\nb\n\n \n", "ref")][::order])
 
 
 def test_json_lines_hold_newlines(saved):

@@ -10,9 +10,11 @@ from cpsbs_jax.cli.train_folder import TrainFolder
 from cpsbs_jax.pipeline.estimating import DEFAULT_METHOD, Estimating, corpus_means
 from cpsbs_jax.pipeline.model import Model
 from cpsbs_jax.pipeline.options import Checked, EstimateOptions, option
+from cpsbs_jax.pipeline.records import WARNINGS
 from cpsbs_jax.pipeline.train_options import TrainOptions
 from cpsbs_jax.pipeline.training import State, Training
 from cpsbs_jax.text.lines import read_parallel
+from cpsbs_jax.text.metrics import is_decomposed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +53,8 @@ def run(files: InputFlags, own: RunFlags, loading: ModelFlags, options: TrainOpt
     job = Training(model, sources, references, options)
     if len(job.lines) < len(sources):
         terminal.say(f"note: {len(sources) - len(job.lines)} pairs with a blank side are left out")
+    if any(map(is_decomposed, streams + held_out[1:])):
+        terminal.say(f"warning: {WARNINGS['decomposed_reference']}")
     settings = common.describe_run(model, loading, options, input=sources, references=references)
     state, log = folder.begin(settings, job.start())
     if state.step > own.steps:

@@ -22,7 +22,13 @@ from cpsbs_jax.pipeline.model import Model
 from cpsbs_jax.pipeline.options import EstimateOptions
 from cpsbs_jax.pipeline.records import Estimate
 from cpsbs_jax.text.lines import check_segment
-from cpsbs_jax.text.metrics import REFERENCE_METRICS, Metric, metric_name, text_metric
+from cpsbs_jax.text.metrics import (
+    REFERENCE_METRICS,
+    Metric,
+    is_decomposed,
+    metric_name,
+    text_metric,
+)
 from cpsbs_jax.types import Beams
 
 DEFAULT_METHOD = "pivotal"
@@ -203,10 +209,12 @@ class Estimating:
             values, not error_bars.has_spread(values) and measured.exhaustive
         )
         width = np.inf if bar.interval is None else np.max(bar.interval[1] - bar.estimate)
+        compared, references = metric in REFERENCE_METRICS, self._references[line - 1]
         warnings = _bar_warnings(bar) | {
             "uneven_weights": weights_are_uneven(log_weight),
             "target_missed": goal is not None and width > goal,
-            "blank_reference": metric in REFERENCE_METRICS and not self._references[line - 1],
+            "blank_reference": compared and not references,
+            "decomposed_reference": compared and is_decomposed(references),
         }
         dropped = beams.report.get("dropped_mass")
         return Estimate(

@@ -17,6 +17,7 @@ WARNINGS = {
     "uneven_weights": "a few weights dominate or are missing, so the error bar is likely too small",
     "target_missed": "the interval is not within target_error; see max_repeats",
     "blank_reference": "the reference is blank, so BLEU and chrF are 0",
+    "decomposed_reference": "a reference has decomposed accents, which score lower; convert to NFC",
 }
 
 

@@ -64,9 +64,12 @@ def read_parallel(
     files = [read_segments(path, encoding, jsonl and i == 0) for i, path in enumerate(paths)]
     for path, segments in zip(paths, files, strict=True):
         if len(segments) != len(files[0]):
+            shorter, longer = sorted((files[0], segments), key=len)
+            only_blanks = not "".join(longer[len(shorter) :]).strip()
             raise ValueError(
                 f"{display_name(paths[0])} has {len(files[0])} lines, "
                 f"but {display_name(path)} has {len(segments)}"
+                + ("; the longer ends in blank lines, which count too" if only_blanks else "")
             )
     return files
 

@@ -5,7 +5,8 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from sacrebleu.metrics import BLEU, CHRF
@@ -25,6 +26,11 @@ def scorer(name: str, tokenize: str = "13a") -> BLEU | CHRF:
         return BLEU(effective_order=True, tokenize=tokenize) if name == "bleu" else CHRF()
     except (RuntimeError, ImportError) as error:
         raise ValueError(f"sacrebleu cannot tokenize with {tokenize}: {error}") from None
+
+
+def is_decomposed(references: Iterable[str]) -> bool:
+    """Whether an accent is stored apart from its letter. It looks the same, and matches nothing."""
+    return any(len(unicodedata.normalize("NFC", text)) < len(text) for text in references)
 
 
 def signature(name: str, tokenize: str, references: int) -> str:
