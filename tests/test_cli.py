@@ -14,6 +14,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import cpsbs_jax
+from cpsbs_jax.cli import flags as cli_flags
+from cpsbs_jax.cli.common import ModelFlags
 from cpsbs_jax.cli.main import COMMANDS
 from cpsbs_jax.pipeline import engine
 from cpsbs_jax.pipeline.model import padded_length
@@ -138,6 +140,18 @@ def test_an_empty_input_gives_no_records_and_a_warning(cpsbs, small, command):
     Path("src").write_text("")
     assert cpsbs(command, *small, "--output=out") == (0, "", "warning: the input is empty\n")
     assert records("out") == []
+
+
+def test_a_flag_file_reads_as_any_text_file(tmp_path):
+    outer, inner = tmp_path / "outer", tmp_path / "inner"
+    inner.write_bytes("\ufeff--prefix=é \r\n".encode())
+    outer.write_bytes(f"\ufeff# note\r\n\r\n--model=a\r\n--flagfile={inner}".encode())
+    (found,) = cli_flags.parse([ModelFlags], ["--flagfile", str(outer), "--model=b"])
+    assert (found.model, found.prefix) == ("b", "é")
+    for data, cause in ((b"--prefix=\xe9", "save it as UTF-8"), (outer.read_bytes(), "itself")):
+        inner.write_bytes(data)
+        with pytest.raises(ValueError, match=f"inner.*{cause}"):
+            cli_flags.parse([ModelFlags], [f"--flagfile={outer}"])
 
 
 def test_decomposed_accents_in_a_reference_are_named(cpsbs, small):

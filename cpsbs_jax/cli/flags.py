@@ -2,12 +2,13 @@
 
 import dataclasses
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from absl import flags
 
 from cpsbs_jax.pipeline.options import Checked
+from cpsbs_jax.text.lines import read_lines
 
 _DEFINERS: dict[type, Any] = {
     int: flags.DEFINE_integer,
@@ -30,12 +31,29 @@ def parse(groups: Sequence[type[Checked]], arguments: Sequence[str]) -> list[Any
         default = list(field.default) if isinstance(field.default, tuple) else field.default
         define(field.name, default, field.metadata["description"], flag_values=values)
     try:
-        stray = values(["", *arguments])[1:]
+        stray = values(["", *_with_flag_files(arguments)])[1:]
     except flags.Error as error:
         raise ValueError(f"{error} (see --help)") from None
     if stray:
         raise ValueError(f"{stray[0]!r} is not a flag; write --name=value (see --help)")
     return [group(**{name: values[name].value for name in group.names()}) for group in groups]
+
+
+def _with_flag_files(arguments: Iterable[str], within: tuple[str, ...] = ()) -> Iterator[str]:
+    """absl would read a flag file in the locale's encoding, and keep its byte-order mark."""
+    remaining = iter(arguments)
+    for argument in remaining:
+        name, equals, path = argument.partition("=")
+        if name not in ("--flagfile", "-flagfile"):
+            yield argument
+        elif path := path if equals else next(remaining, ""):
+            if path in within:
+                raise ValueError(f"the flag file {path} includes itself")
+            lines = map(str.strip, read_lines(path, advice="save it as UTF-8"))
+            kept = [line for line in lines if line and not line.startswith(("#", "//"))]
+            yield from _with_flag_files(kept, (*within, path))
+        else:
+            raise ValueError("--flagfile needs a file")
 
 
 def describe(fields: Sequence[dataclasses.Field]) -> str:

@@ -5,13 +5,13 @@ import sys
 from pathlib import Path
 
 MAX_LINE_CHARACTERS = 100_000
+_GIVE_ENCODING = "give its encoding, as in --encoding=utf-16 or --encoding=cp1252"
 
 
-def read_lines(path: str, encoding: str = "utf-8") -> list[str]:
+def read_lines(path: str, encoding: str = "utf-8", advice: str = _GIVE_ENCODING) -> list[str]:
     """The lines of a file, or of standard input for "-". Only LF ends one, as for sacrebleu."""
     data = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
     name = display_name(path)
-    advice = "give its encoding, as in --encoding=utf-16 or --encoding=cp1252"
     try:
         text = data.decode(encoding)
     except LookupError:
