@@ -70,6 +70,15 @@ def test_dominant_weights_are_noticed():
     assert weights_are_uneven(peaked + np.where(np.arange(20) == 0, 3, -3)[:, None])
 
 
+def test_a_small_but_sure_lack_of_weight_is_noticed():
+    totals = 1 + 0.05 * np.resize([1, -1], (600, 1))
+    assert not weights_are_uneven(np.log(totals))
+    assert weights_are_uneven(np.log(totals - 0.03))
+    assert not weights_are_uneven(np.log(totals[:20] - 0.03))
+    assert not weights_are_uneven(np.log(totals[:1]))
+    assert not weights_are_uneven(np.full((20, 1), -1e-5))
+
+
 @pytest.mark.parametrize("temperature", [0.3, 0.5, 1.0])
 def test_the_default_methods_intervals_cover(temperature):
     lab = Lab(Settings(), Places())

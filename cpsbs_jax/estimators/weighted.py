@@ -5,6 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy import special
+
+from cpsbs_jax.estimators.error_bars import error_bar
 
 
 def weighted_estimate(log_weight: Any, values: Any, normalized: bool = False) -> Any:
@@ -38,7 +41,11 @@ def weights_are_uneven(log_weight: np.ndarray) -> bool:
     """Whether weights [repeats, K] are too heavy-tailed for their error bar to be trusted.
 
     One large weight in every repeat is how a peaked model should look. The signs of trouble are a
-    few repeats that outweigh the rest, or a total far from its expectation of 1.
+    few repeats that outweigh the rest, or a total that misses its expectation of 1: by far, or by
+    more than its own error bar allows, which shows that the repeats lack the rare large weights.
     """
-    total = np.exp(log_weight).sum(axis=1).mean()
-    return bool(effective_sample_size(log_weight) < len(log_weight) / 2 or abs(total - 1) > 0.2)
+    repeats = len(log_weight)
+    total, error, _ = error_bar(np.exp(log_weight).sum(axis=1))
+    allowed = np.inf if error is None else special.stdtrit(repeats - 1, 0.9995) * error
+    missed = abs(total - 1) > np.clip(allowed, 1e-3, 0.2)
+    return bool(missed or effective_sample_size(log_weight) < repeats / 2)
