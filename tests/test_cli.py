@@ -154,6 +154,12 @@ def test_a_flag_file_reads_as_any_text_file(tmp_path):
             cli_flags.parse([ModelFlags], [f"--flagfile={outer}"])
 
 
+@pytest.mark.parametrize("arguments", [["--flagfile"], ["--flagfile=", "--model=a"]])
+def test_a_flag_file_must_be_named(arguments):
+    with pytest.raises(ValueError, match="--flagfile needs a file"):
+        cli_flags.parse([ModelFlags], arguments)
+
+
 def test_decomposed_accents_in_a_reference_are_named(cpsbs, small):
     Path("ref").write_text("caf\u00e9\n\ncafe\u0301\ni j\n", encoding="utf-8")
     _, _, err = cpsbs("estimate", *small, "--references=ref", "--output=out")

@@ -46,14 +46,16 @@ def _with_flag_files(arguments: Iterable[str], within: tuple[str, ...] = ()) -> 
         name, equals, path = argument.partition("=")
         if name not in ("--flagfile", "-flagfile"):
             yield argument
-        elif path := path if equals else next(remaining, ""):
-            if path in within:
-                raise ValueError(f"the flag file {path} includes itself")
-            lines = map(str.strip, read_lines(path, advice="save it as UTF-8"))
-            kept = [line for line in lines if line and not line.startswith(("#", "//"))]
-            yield from _with_flag_files(kept, (*within, path))
-        else:
+            continue
+        if not equals:
+            path = next(remaining, "")
+        if not path:
             raise ValueError("--flagfile needs a file")
+        if path in within:
+            raise ValueError(f"the flag file {path} includes itself")
+        lines = map(str.strip, read_lines(path, advice="save it as UTF-8"))
+        kept = [line for line in lines if line and not line.startswith(("#", "//"))]
+        yield from _with_flag_files(kept, (*within, path))
 
 
 def describe(fields: Sequence[dataclasses.Field]) -> str:
