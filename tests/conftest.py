@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -9,17 +10,32 @@ from experiments import tiny
 
 
 def pytest_addoption(parser):
-    parser.addoption("--quick-compile", action="store_true", help="On jax 0.10, skip optimisation.")
+    parser.addoption("--quick-compile", action="store_true", help="On jax 0.10, optimise less.")
+
+
+def compiles_quickly(config):
+    # XLA aborts on a flag that it does not know, and later versions lack the emitters' one.
+    return config.getoption("quick_compile") and jax.__version_info__ < (0, 11)
 
 
 def pytest_configure(config):
     """Workers and subprocesses share compiled programs; compiling is most of the suite's time."""
     cache = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(config.cache.mkdir("jax")))
     jax.config.update("jax_compilation_cache_dir", cache)
-    # XLA aborts on a flag that it does not know, and later versions lack the second.
-    if config.getoption("quick_compile") and jax.__version_info__ < (0, 11):
-        flags = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+    # Tracing makes many objects that live on, and the collector would scan them over and over.
+    gc.set_threshold(200_000, 50, 100)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    if compiles_quickly(config):
+        flags = "--xla_backend_optimization_level=1 --xla_cpu_use_fusion_emitters=false"
         os.environ.setdefault("XLA_FLAGS", flags)
+        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For subprocesses.
+
+
+def pytest_runtest_setup(item):
+    if compiles_quickly(item.config):
+        jax.config.update(
+            "jax_disable_most_optimizations", not item.get_closest_marker("optimised")
+        )
 
 
 @pytest.fixture(scope="session")

@@ -54,6 +54,7 @@ def test_decoder_only_models_match_transformers(name):
     np.testing.assert_allclose(found, column(name, "greedy_log_prob"), atol=2e-3, rtol=0)
 
 
+@pytest.mark.optimised
 def test_pivotal_weights_sum_to_one_on_t5():
     model, sources = load(T5S[0]), column(T5S[0], "source")[:2]
     for temperature in (0.01, 0.3, 1.0, 2.0):

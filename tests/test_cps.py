@@ -114,12 +114,14 @@ def test_sets_follow_the_design_and_successive_sampling_does_not():
 
 
 @pytest.mark.core
+@pytest.mark.optimised
 def test_sets_follow_the_design_with_most_mass_in_the_tail():
     weights = np.random.default_rng(4).normal(size=180) * 0.2
     assert np.sort(float64_inclusion(weights, 2))[:-64].sum() > 1.1
     assert chi_square_p(as_sets(draws(weights, 2, 100_000)), set_distribution(weights, 2)) > LEVEL
 
 
+@pytest.mark.optimised
 def test_the_tail_count_is_exact_where_tail_items_collide():
     # With two weights, the number of heavy items follows Fisher's noncentral hypergeometric law.
     k, heavy, light = 20, 160, 60
@@ -130,6 +132,7 @@ def test_the_tail_count_is_exact_where_tail_items_collide():
     assert chi_square_p((index < heavy).sum(axis=1).tolist(), exact) > LEVEL
 
 
+@pytest.mark.optimised
 def test_bfloat16_logits_are_sampled_in_float32():
     logits = jnp.zeros(1000, jnp.bfloat16).at[0].set(8)
     first = np.exp(8) / (np.exp(8) + 999)
