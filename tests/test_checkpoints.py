@@ -44,7 +44,7 @@ def test_t5_matches_transformers(name):
     assert [sample.hypotheses[0].tokens for sample in greedy] == expected
 
 
-@pytest.mark.parametrize("name", CAUSAL)
+@pytest.mark.parametrize("name", [CAUSAL[0], pytest.param(CAUSAL[1], marks=pytest.mark.slow)])
 def test_decoder_only_models_match_transformers(name):
     model, sources = load(name), column(name, "source")
     assert model.encode_sources(sources) == column(name, "source_ids")
@@ -54,7 +54,7 @@ def test_decoder_only_models_match_transformers(name):
     np.testing.assert_allclose(found, column(name, "greedy_log_prob"), atol=2e-3, rtol=0)
 
 
-@pytest.mark.optimised
+@pytest.mark.slow
 def test_pivotal_weights_sum_to_one_on_t5():
     model, sources = load(T5S[0]), column(T5S[0], "source")[:2]
     for temperature in (0.01, 0.3, 1.0, 2.0):
