@@ -22,10 +22,10 @@ def pytest_configure(config):
     """Workers and subprocesses share compiled programs; compiling is most of the suite's time."""
     cache = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(config.cache.mkdir("jax")))
     jax.config.update("jax_compilation_cache_dir", cache)
-    # Tracing makes many objects that live on, and the collector would scan them over and over.
-    gc.set_threshold(200_000, 50, 100)
     jax.config.update("jax_traceback_in_locations_limit", 0)
     if compiles_quickly(config):
+        # Tracing makes many objects that live on, and the collector would scan them over and over.
+        gc.set_threshold(200_000, 50, 100)
         flags = "--xla_backend_optimization_level=1 --xla_cpu_use_fusion_emitters=false"
         os.environ.setdefault("XLA_FLAGS", flags)
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For subprocesses.
