@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Sequence
 
-from cpsbs_jax.pipeline.model import DEFAULT_MODEL
-from cpsbs_jax.pipeline.options import Checked, option
+from cpsbs_jax.backends.loading import DEFAULT_MODEL
+from cpsbs_jax.checked import Checked, option
 from cpsbs_jax.text.lines import read_segments
 
 OURS = ("beam", "cpsbs", "calibrated", "pivotal")

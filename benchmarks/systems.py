@@ -9,7 +9,7 @@ from typing import Any
 from benchmarks.measuring import in_fresh_process, threads
 from benchmarks.settings import PEERS
 from cpsbs_jax import load, sample
-from cpsbs_jax.pipeline.model import DEFAULT_PREFIX
+from cpsbs_jax.backends.loading import DEFAULT_PREFIX
 
 TEMPERATURE, MAX_TOKENS = 0.3, 256
 # (sentences, k, batch size, a fixed number of steps or None) -> texts

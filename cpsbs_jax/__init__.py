@@ -1,47 +1,111 @@
 """Distinct samples, unbiased estimates and better outputs from sequence models.
 
-The public names are these, and those that `cps`, `strategies`, `estimators`, `models` and
+The public names are these, and those that `cps`, `steps`, `strategies`, `estimators`, `models` and
 `training` list. Everything else may change.
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING
 
-# Imported on first use, so that the command can take over Ctrl-C before JAX loads.
-_PACKAGES = ("cps", "estimators", "models", "strategies", "training")
-_HOMES = {
-    "load": "pipeline.model",
-    "sample": "pipeline.api",
-    "score": "pipeline.api",
-    "estimate": "pipeline.api",
-    "mbr": "pipeline.api",
-    "rescore": "pipeline.api",
-    "Scorer": "pipeline.choosing",
-    "corpus_means": "pipeline.estimating",
-    "read_samples": "pipeline.records",
-    "run_keys": "pipeline.engine",
-    "diversity": "text.metrics",
-    "decode": "search.loop",
-    "sequence_log_probs": "search.scoring",
-    "Target": "search.target",
-    "History": "history",
-    "Beams": "types",
-    "Choice": "types",
-    "Decoder": "types",
-    "Hypotheses": "types",
-    "Strategy": "types",
-}
+__all__ = [
+    "Beams",
+    "Choice",
+    "Decision",
+    "Decoder",
+    "Estimate",
+    "HasCoverage",
+    "HasForward",
+    "History",
+    "Hypotheses",
+    "Hypothesis",
+    "LengthModel",
+    "Model",
+    "Prompt",
+    "Rescored",
+    "Sample",
+    "Score",
+    "Scorer",
+    "Strategy",
+    "Target",
+    "corpus_means",
+    "cps",
+    "custom_generate",
+    "decode",
+    "diversity",
+    "estimate",
+    "estimators",
+    "from_flax",
+    "from_transformers",
+    "load",
+    "mbr",
+    "models",
+    "read_samples",
+    "rescore",
+    "run_keys",
+    "sample",
+    "score",
+    "sequence_log_probs",
+    "steps",
+    "strategies",
+    "training",
+]
 
-__all__ = [*_PACKAGES, *_HOMES]
+if TYPE_CHECKING:
+    from cpsbs_jax import cps, estimators, models, steps, strategies, training
+    from cpsbs_jax.api import custom_generate, estimate, mbr, rescore, sample, score
+    from cpsbs_jax.backends.flax.model import from_flax
+    from cpsbs_jax.backends.keys import run_keys
+    from cpsbs_jax.backends.loading import from_transformers, load
+    from cpsbs_jax.backends.model import Model
+    from cpsbs_jax.history import History
+    from cpsbs_jax.models.transformer import Prompt
+    from cpsbs_jax.records.jsonl import read_samples
+    from cpsbs_jax.records.kinds import Decision, Estimate, Hypothesis, Rescored, Sample, Score
+    from cpsbs_jax.rerank.length_model import LengthModel
+    from cpsbs_jax.search.loop import decode
+    from cpsbs_jax.search.scoring import sequence_log_probs
+    from cpsbs_jax.targets.target import Target
+    from cpsbs_jax.tasks.corpus import corpus_means
+    from cpsbs_jax.tasks.rescore import Scorer
+    from cpsbs_jax.text.metrics import diversity
+    from cpsbs_jax.types import (
+        Beams,
+        Choice,
+        Decoder,
+        HasCoverage,
+        HasForward,
+        Hypotheses,
+        Strategy,
+    )
+else:
+    # Imported on first use, so that the command can take over Ctrl-C before JAX loads.
+    _HOMES = {
+        "api": "custom_generate estimate mbr rescore sample score",
+        "backends.flax.model": "from_flax",
+        "backends.keys": "run_keys",
+        "backends.loading": "from_transformers load",
+        "backends.model": "Model",
+        "history": "History",
+        "models.transformer": "Prompt",
+        "records.jsonl": "read_samples",
+        "records.kinds": "Decision Estimate Hypothesis Rescored Sample Score",
+        "rerank.length_model": "LengthModel",
+        "search.loop": "decode",
+        "search.scoring": "sequence_log_probs",
+        "targets.target": "Target",
+        "tasks.corpus": "corpus_means",
+        "tasks.rescore": "Scorer",
+        "text.metrics": "diversity",
+        "types": "Beams Choice Decoder HasCoverage HasForward Hypotheses Strategy",
+    }
 
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names.split():
+                return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+        if name in __all__:
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
-def __getattr__(name: str) -> Any:
-    if name in _PACKAGES:
-        return importlib.import_module(f"{__name__}.{name}")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted(__all__)
+    def __dir__() -> list[str]:
+        return sorted(__all__)

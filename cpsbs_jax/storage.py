@@ -1,13 +1,18 @@
 """Files that survive a kill, and the notes that tell one run from another."""
 
+import contextlib
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 _PACKAGES = ("cpsbs-jax", "jax", "jaxlib", "flax", "numpy", "sacrebleu", "tokenizers")
+# Settings that came after the first release, for which `off` is not the answer.
+_BEHAVED_AS = {"backend": "flax", "stratify": None}
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -28,8 +33,34 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
-def versions() -> dict[str, str]:
-    found = {name: next(iter(metadata.distributions(name=name)), None) for name in _PACKAGES}
+def digest_files(paths: Iterable[Path]) -> str:
+    """A fingerprint of the contents of these files, in this order."""
+    whole = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            whole.update(hashlib.file_digest(file, "sha256").digest())
+    return whole.hexdigest()
+
+
+@contextlib.contextmanager
+def alone_with(path: Path) -> Iterator[None]:
+    """Refuses a second run on the same output. The system drops the lock if this one is killed."""
+    lock = filelock.FileLock(path.with_name(f".{path.name}.lock"))
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise ValueError(f"another run is writing {path}; wait for it, or end it") from None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            Path(lock.lock_file).unlink()
+        lock.release()
+
+
+def versions(*more: str) -> dict[str, str]:
+    names = (*_PACKAGES, *more)
+    found = {name: next(iter(metadata.distributions(name=name)), None) for name in names}
     return {name: package.version for name, package in found.items() if package}
 
 
@@ -38,22 +69,29 @@ def read_notes(path: Path, expected_format: int) -> dict[str, Any]:
     try:
         notes = json.loads(path.read_bytes())
         found, _ = notes["format"], dict(notes["settings"])
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise ValueError(f"{path} is damaged, or does not describe a run") from None
     if found != expected_format:
         raise ValueError(f"{path} has format {found}, and this version reads {expected_format}")
     return notes
 
 
-def require_same(stored: dict[str, Any], settings: dict[str, Any], run: Path) -> None:
-    """Refuses to go on with a run that began under other settings.
+def require_same(
+    stored: dict[str, Any], settings: dict[str, Any], run: Path, free: Iterable[str] = ()
+) -> None:
+    """Refuses to go on with a run that began under other settings, apart from the `free` ones.
 
-    A setting that the stored run lacks was added by a later version, and is not compared.
+    A setting that the stored run predates must have the value that the run behaved as. A digest
+    that it predates cannot be checked.
     """
     now = json.loads(json.dumps(settings))
-    for name, before in stored.items():
-        if now.get(name) != before:
-            change = f"was {before!r} and is now {now.get(name)!r}"
+    for name in (name for name in stored | now if name not in free):
+        before, value = stored.get(name, _BEHAVED_AS.get(name)), now.get(name)
+        is_off = value is None or value is False or value == []
+        if name not in stored | _BEHAVED_AS and (is_off or name.endswith("_sha256")):
+            continue
+        if value != before:
+            change = f"was {before!r} and is now {value!r}"
             if name.endswith("_sha256"):
                 name, change = name.removesuffix("_sha256"), "has changed"
             raise ValueError(f"cannot go on with {run}: its {name} {change}")

@@ -1,31 +1,55 @@
 """The two protocols that the beam loop joins, and the values that pass between them."""
 
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from flax import struct
 from jax import Array
 
-PyTree = Any
+PyTree: TypeAlias = Any  # arrays, nested in any way that JAX can flatten
 
 
 class Decoder(Protocol):
     """A sequence model, written for one example and one hypothesis; the library adds both axes.
 
-    It is a static argument of `jit`, so make it a frozen dataclass. It may also have
-    `forward(params, inputs, tokens[n, T]) -> logits[n, T, V]`, which scoring then prefers, and
-    `coverage(cache) -> [S]`, the attention paid so far to each source token, or None.
+    It is a static argument of `jit`, so make it a frozen dataclass. It may also have the methods
+    of `HasForward` and `HasCoverage`.
     """
 
     @property
     def eos_ids(self) -> tuple[int, ...]: ...
 
-    def prefill(self, params: PyTree, inputs: PyTree, max_steps: int) -> tuple[Any, Any, Array]:
+    def prefill(
+        self, params: PyTree, inputs: PyTree, max_steps: int
+    ) -> tuple[PyTree, PyTree, Array]:
         """(shared, cache, logits [V] of the first token). `shared` is the same for every beam."""
 
     def step(
-        self, params: PyTree, shared: Any, cache: Any, token: Array, t: Array
-    ) -> tuple[Any, Array]:
+        self, params: PyTree, shared: PyTree, cache: PyTree, token: Array, t: Array
+    ) -> tuple[PyTree, Array]:
         """(cache, logits [V] of the next token), given generated token number t, from 0."""
+
+
+@runtime_checkable
+class HasForward(Protocol):
+    """A decoder that can score in one parallel pass, which scoring then prefers."""
+
+    def forward(self, params: PyTree, inputs: PyTree, tokens: Array) -> Array:
+        """The logits [n, T, V] before each of one input's tokens [n, T]."""
+
+
+@runtime_checkable
+class HasCoverage(Protocol):
+    """A decoder with cross-attention, which the coverage penalty needs."""
+
+    def coverage(self, cache: PyTree) -> Array | None:
+        """The attention [S] paid so far to each source token, or None."""
+
+
+class TakesGiven(Protocol):
+    """A strategy that is given something for each run, such as a sequence to hold."""
+
+    def init(self, key: Array, given: PyTree, /) -> PyTree:
+        """The strategy's own state at the start of a run."""
 
 
 class Hypotheses(NamedTuple):
@@ -71,22 +95,27 @@ class Strategy(struct.PyTreeNode):
         """Whether Σ weight·f(y) has the expectation E[f(y)]."""
         return self.weighted
 
-    def init(self, key: Array) -> Any:
+    def init(self, key: Array) -> PyTree:
         """The strategy's own state at the start of a run."""
         return None
 
     def select(
-        self, key: Array, state: Any, hypotheses: Hypotheses, log_probs: Array
-    ) -> tuple[Choice, Any]:
+        self, key: Array, state: PyTree, hypotheses: Hypotheses, log_probs: Array
+    ) -> tuple[Choice, PyTree]:
         """Chooses among the children, whose conditional log-probabilities are log_probs [K, V].
 
         A finished hypothesis has one child, token 0, of probability 1.
         """
         raise NotImplementedError
 
-    def report(self, state: Any) -> dict[str, Array]:
+    def report(self, state: PyTree) -> dict[str, Array]:
         """Figures about a whole run, for `Beams.report`."""
         return {}
+
+
+def strategy_option(default: object, metadata: dict[str, object], static: bool = False) -> Any:
+    """A strategy's field that is also a flag and a keyword; `metadata` is from `described`."""
+    return struct.field(pytree_node=not static, default=default, metadata=metadata)
 
 
 class Beams(NamedTuple):

@@ -51,7 +51,7 @@ def _run(lab: Lab, folder: Folder) -> None:
         raise ValueError("there is nothing to run; give --methods or --losses")
     if lab.settings.experiment in ON_TEXT:
         settings["data_sha256"] = storage.digest(lab.rows)
-        settings["revision"] = lab.model.checkpoint.fingerprint
+        settings["revision"] = lab.model.fingerprint
     records = folder.begin(settings)
     with terminal.progress(len(cells), len(records), "cell") as bar, warnings.catch_warnings():
         # The library warns of poor estimators, and to measure them is the point here.

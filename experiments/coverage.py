@@ -7,7 +7,7 @@ from scipy import stats
 
 from cpsbs_jax.estimators import error_bar, weighted_estimate
 from cpsbs_jax.models import ToyDecoder
-from cpsbs_jax.pipeline.methods import METHODS
+from cpsbs_jax.strategies.named import METHODS
 from experiments import exact, figures
 from experiments.folder import Row
 from experiments.lab import Lab

@@ -4,9 +4,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import cpsbs_jax
-from cpsbs_jax.pipeline.model import Model
-from cpsbs_jax.pipeline.train_options import TrainOptions
-from cpsbs_jax.pipeline.training import Training
+from cpsbs_jax.backends.model import Model
+from cpsbs_jax.tasks.train import Training
+from cpsbs_jax.tasks.train_options import TrainOptions
 from experiments import figures
 from experiments.folder import Row
 from experiments.lab import Lab

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from cpsbs_jax import storage
-from cpsbs_jax.pipeline.records import to_json
+from cpsbs_jax.records.jsonl import to_json
 
 FORMAT = 1
 Row = dict[str, Any]

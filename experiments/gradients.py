@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from cpsbs_jax import Strategy, Target, sequence_log_probs
 from cpsbs_jax.models import ToyDecoder
-from cpsbs_jax.pipeline.methods import METHODS
+from cpsbs_jax.strategies.named import METHODS
 from cpsbs_jax.training import MinimumRisk, Rollouts
 from experiments import exact, figures
 from experiments.folder import Row

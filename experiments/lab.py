@@ -8,9 +8,9 @@ from typing import Any
 from sacrebleu import DATASETS, utils
 
 import cpsbs_jax
-from cpsbs_jax.pipeline.methods import METHODS
-from cpsbs_jax.pipeline.model import Model
-from cpsbs_jax.pipeline.records import Estimate, Sample
+from cpsbs_jax.backends.model import Model
+from cpsbs_jax.records.kinds import Estimate, Sample
+from cpsbs_jax.strategies.named import METHODS
 from cpsbs_jax.text.lines import read_parallel
 from experiments import tiny
 from experiments.settings import Places, Settings

@@ -3,8 +3,9 @@
 import dataclasses
 from collections.abc import Sequence
 
-from cpsbs_jax.pipeline.model import DEFAULT_MODEL
-from cpsbs_jax.pipeline.options import MAX_TOKENS, Checked, option
+from cpsbs_jax.backends.loading import DEFAULT_MODEL
+from cpsbs_jax.checked import Checked, option
+from cpsbs_jax.options import MAX_TOKENS
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import cpsbs_jax
-from cpsbs_jax.pipeline.methods import METHODS
+from cpsbs_jax.strategies.named import METHODS
 from tests.test_checkpoints import CAUSAL, T5S, column, load
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]

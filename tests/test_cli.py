@@ -14,12 +14,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import cpsbs_jax
+from cpsbs_jax.backends.flax import runner
+from cpsbs_jax.backends.flax.padding import padded_length
 from cpsbs_jax.cli import flags as cli_flags
 from cpsbs_jax.cli.common import ModelFlags
 from cpsbs_jax.cli.main import COMMANDS
-from cpsbs_jax.pipeline import engine
-from cpsbs_jax.pipeline.model import padded_length
-from cpsbs_jax.pipeline.options import MAX_TOKENS
+from cpsbs_jax.options import MAX_TOKENS
 from tests.support import COMMAND, records
 
 
@@ -226,7 +226,7 @@ def test_an_interrupt_and_a_closed_pipe_end_quietly(cpsbs, small, end):
 def test_lengths_need_eight_programs_and_a_temperature_sweep_none(cpsbs, small):
     assert len({padded_length(length) for length in range(1, MAX_TOKENS + 1)}) == 8
     cpsbs("sample", *small)
-    compiled = engine._decode._cache_size()
+    compiled = runner._decode._cache_size()
     for flag in ("--temperature=0.3", "--temperature=2", "--seed=9"):
         assert cpsbs("sample", *small, flag)[0] == 0
-    assert engine._decode._cache_size() == compiled
+    assert runner._decode._cache_size() == compiled

@@ -1,7 +1,5 @@
 """Files as people save them, and metrics."""
 
-import json
-
 import numpy as np
 import pytest
 import sacrebleu
@@ -9,11 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cpsbs_jax import diversity
+from cpsbs_jax.targets.stop import stop_automaton
 from cpsbs_jax.text.lines import read_lines, read_parallel, read_segments
 from cpsbs_jax.text.metrics import text_metric
 from cpsbs_jax.text.pairwise import pairwise_scores
-from cpsbs_jax.text.stop import stop_automaton
-from cpsbs_jax.text.tokenizer import Tokenizer
 from tests.support import shared
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
@@ -114,22 +111,16 @@ def test_diversity():
 
 
 @seeded
-@given(st.text("ab", min_size=1, max_size=4), st.lists(st.integers(0, 5), max_size=8))
-def test_the_stop_automaton_stops_where_the_text_first_holds_the_string(stop, tokens):
+@given(
+    st.lists(st.text("ab", min_size=1, max_size=4), min_size=1, max_size=3),
+    st.lists(st.integers(0, 5), max_size=8),
+)
+def test_the_stop_automaton_stops_where_the_text_first_holds_a_string(stops, tokens):
     pieces = [b"", b"a", b"b", b"ab", b"baa", b"c"]
-    table, state = stop_automaton(stop, pieces), 0
+    table, state = stop_automaton(stops, pieces), 0
     for count, token in enumerate(tokens, 1):
         state = table[state, token]
-        assert (state < 0) == (stop.encode() in b"".join(pieces[t] for t in tokens[:count]))
+        text = b"".join(pieces[t] for t in tokens[:count]).decode()
+        assert (state < 0) == any(stop in text for stop in stops)
         if state < 0:
             break
-
-
-def test_a_chat_template_runs_in_the_sandbox(tiny_folder):
-    definition = json.loads((tiny_folder / "tokenizer.json").read_text())
-    template = "{{ messages[0].content }} {{ eos_token }}"
-    assert Tokenizer(definition, {"chat_template": template, "eos_token": "</s>"}).encode_chat(
-        "a"
-    ) == [3, 1]
-    with pytest.raises(ValueError, match="unsafe"):
-        Tokenizer(definition, {"chat_template": "{{ messages.pop() }}"}).encode_chat("a")

@@ -1,43 +1,54 @@
-"""The flags that several commands have, and the set-up that they ask for."""
+"""The flags that several commands have."""
 
 import dataclasses
-import re
 from typing import Any
 
 import jax
 
-from cpsbs_jax import storage
-from cpsbs_jax.pipeline import model as models
-from cpsbs_jax.pipeline.options import Checked, Options, option
+from cpsbs_jax.backends import loading
+from cpsbs_jax.backends.model import Model
+from cpsbs_jax.checked import Checked, option
 from cpsbs_jax.text.lines import read_parallel
-from cpsbs_jax.text.metrics import REFERENCE_METRICS, signature
-
-_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\"}
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelFlags(Checked):
-    model: str = option(models.DEFAULT_MODEL, str, "A hub name or a folder.")
+    model: str = option(loading.DEFAULT_MODEL, str, "A hub name or a folder.")
     prefix: str | None = option(
         None, str, "Text put before each input. The default model gets the English-to-French one."
     )
     chat: bool = option(False, bool, "Wrap each input in the checkpoint's chat template.")
     dtype: str = option("float32", str, "The weights' type: float32 or bfloat16.")
     precision: str = option("highest", str, "Of matrix products: highest, high or default.")
+    backend: str = option(
+        "auto", str, "flax, transformers, or auto: flax where it implements the checkpoint."
+    )
+    revision: str | None = option(None, str, "The model's branch, tag or commit on the hub.")
+    language: str | None = option(
+        None, str, "A speech model's language, or a multilingual model's target tag."
+    )
+    source_language: str | None = option(None, str, "A multilingual model's source tag.")
+    control_tokens: str | None = option(
+        None,
+        str,
+        "prefix: text such as </s> in the prefix is a control token; input: in inputs too.",
+    )
+    date: str | None = option(
+        None, str, "What a chat template prints as the date. By default, when the run began."
+    )
 
-    def load(self) -> models.Model:
-        return models.load(
-            self.model,
-            prefix=self.prefix,
-            chat=self.chat,
-            dtype=self.dtype,
-            precision=self.precision,
-        )
+    def load(self, **changes: Any) -> Model:
+        own = {name: getattr(self, name) for name in ModelFlags.names()} | changes
+        return loading.load(own.pop("model"), **own)
 
 
 @dataclasses.dataclass(frozen=True)
 class InputFlags(Checked):
-    input: str | None = option(None, str, "The sources, one to a line; - is standard input.")
+    input: str | None = option(
+        None,
+        str,
+        "The sources, one to a line; - is standard input. For speech, audio files' paths.",
+    )
     encoding: str = option("utf-8", str, "The encoding of the text files.")
     jsonl: bool = option(
         False, bool, "The input is JSON Lines, as a name ending in .jsonl implies."
@@ -75,27 +86,11 @@ class HostFlags(Checked):
             raise ValueError("--num_processes and --process_id need --coordinator")
 
 
-def for_library(options: Options, model: models.Model, encoding: str) -> Any:
-    """The options with what a command line can only spell out: escapes, and a length model."""
-    stop, fitted = options.stop, None
-    if stop is not None:
-        stop = re.sub(r"\\([ntr\\])", lambda match: _ESCAPES[match[1]], stop)
-    if options.length_model is not None:
-        if len(options.length_model) != 2:
-            raise ValueError("--length_model takes two files: SOURCES,TARGETS")
-        fitted = model.fit_length_model(*read_parallel(options.length_model, encoding))
-    return dataclasses.replace(options, stop=stop, length_model=fitted)
-
-
-def describe_run(
-    model: models.Model | None, flags: ModelFlags, options: Checked, **texts: Any
-) -> dict[str, Any]:
-    """Everything that decides a run's records. Texts are given by their digest."""
-    settings = dataclasses.asdict(options)
-    if model is not None:
-        settings |= vars(flags) | {"prefix": model.prefix, "revision": model.checkpoint.fingerprint}
-    return settings | {f"{name}_sha256": storage.digest(text) for name, text in texts.items()}
-
-
-def signatures(metrics: list[Any], tokenize: str, references: int) -> dict[str, str]:
-    return {m: signature(m, tokenize, references) for m in REFERENCE_METRICS if m in metrics}
+def refuse_unused(*groups: Checked, keep: tuple[str, ...] = ()) -> None:
+    """For flags of sampling, when saved samples are read."""
+    for group in groups:
+        for field in dataclasses.fields(group):
+            if getattr(group, field.name) != field.default and field.name not in keep:
+                raise ValueError(
+                    f"--{field.name} is for sampling, so it does nothing with --samples"
+                )

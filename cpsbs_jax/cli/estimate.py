@@ -2,14 +2,19 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
-from cpsbs_jax.cli import common, output, terminal, writing
+import numpy as np
+
+from cpsbs_jax.checked import Checked, option
+from cpsbs_jax.cli import terminal, writing
 from cpsbs_jax.cli.common import HostFlags, InputFlags, ModelFlags, OutputFlags
-from cpsbs_jax.pipeline.estimating import DEFAULT_METHOD, ESTIMATORS, Estimating, corpus_means
-from cpsbs_jax.pipeline.methods import METHODS, build_strategies
-from cpsbs_jax.pipeline.options import Checked, EstimateOptions, option
-from cpsbs_jax.pipeline.records import Estimate
+from cpsbs_jax.cli.run import Run
+from cpsbs_jax.options import EstimateOptions
+from cpsbs_jax.records.kinds import Estimate
+from cpsbs_jax.strategies.named import METHODS
+from cpsbs_jax.tasks.corpus import corpus_means
+from cpsbs_jax.tasks.estimate import Estimating
+from cpsbs_jax.tasks.estimate_plan import DEFAULT_METHOD, ESTIMATORS, Plan
 
 _SAMPLERS = [name for name, strategy in METHODS.items() if strategy.weighted]
 
@@ -22,8 +27,8 @@ class PlanFlags(Checked):
     metric: Sequence[str] | None = option(
         None,
         list,
-        "A list of bleu, chrf, entropy, length, module:function. By default entropy, and bleu if "
-        "there are references.",
+        "A list of bleu, chrf, wer, entropy, length, module:function. By default entropy, and "
+        "bleu if there are references.",
     )
 
 
@@ -34,27 +39,34 @@ def run(
     files: InputFlags,
     out: OutputFlags,
     loading: ModelFlags,
-    plan: PlanFlags,
+    own: PlanFlags,
     options: EstimateOptions,
     hosts: HostFlags,
 ) -> None:
-    output.check_outputs([out.output], [files.input, *plan.references])
-    build_strategies(plan.method, options)  # a mistake is refused before the model loads
-    sources, *streams = files.read(*plan.references)
+    this = Run("estimate", out)
+    this.reads([files.input, *own.references])
+    plan = Plan(own.method, own.estimator, own.metric, bool(own.references), options)
+    sources, *streams = files.read(*own.references)
     references = list(zip(*streams, strict=True)) if streams else None
-    hosts.join()
-    model = loading.load()
-    options = common.for_library(options, model, files.encoding)
-    job = Estimating(model, sources, references, plan.method, plan.estimator, plan.metric, options)
-    for reason in job.skipped:
+    metrics = list(dict.fromkeys(row.metric for row in plan.rows))
+    this.settings |= {"method": own.method, "estimator": own.estimator, "metric": metrics}
+    this.calls(metric=metrics, method=own.method)
+    this.depends_on(input=sources, references=references)
+    this.signs(metrics, options.tokenize, len(streams))
+    model = this.load(loading, files, hosts)
+    job = Estimating(model, sources, references, plan, this.decodes(options, model, files.encoding))
+    this.hears(model, job.inputs)
+    for reason in plan.skipped:
         terminal.say(f"note: {reason}")
-    settings = {"command": "estimate", "method": plan.method, "estimator": plan.estimator}
-    settings["metric"] = metrics = list(dict.fromkeys(row[2] for row in job.plan))
-    settings |= common.describe_run(model, loading, options, input=sources, references=references)
     records: list[Estimate] = []
 
-    def results() -> dict[str, Any]:
-        signatures = common.signatures(metrics, options.tokenize, len(streams))
-        return {"signatures": signatures, "corpus_means": corpus_means(records)}
+    def watch(record: Estimate) -> None:
+        job.check_shapes([record])
+        records.append(record)
+        if np.ndim(record.estimate) and not this.corrections:
+            this.corrections.append("each component of a vector has its own interval, or none")
 
-    writing.write(job, Estimate, writing.numbered(sources), out, settings, records.extend, results)
+    lines = writing.numbered(sources)
+    writing.write(
+        this, job, Estimate, lines, watch, lambda: {"corpus_means": corpus_means(records)}
+    )

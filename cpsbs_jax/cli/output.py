@@ -1,15 +1,21 @@
 """A JSON Lines output that grows input by input, and the notes on its run beside it."""
 
+import contextlib
+import itertools
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from cpsbs_jax import storage
-from cpsbs_jax.pipeline.records import from_line, to_json, to_line
+from cpsbs_jax.cli import corrections
+from cpsbs_jax.records.jsonl import Record, from_line, to_json, to_line
 
 NOTES_FORMAT = 1
+STANDARD_OUTPUT = ("-", "/dev/stdout")
+# These change a result only through rounding, so a run may go on under other values.
+_FREE = ("batch_size", "memory_gb")
 
 
 def notes_path(records: Path) -> Path:
@@ -18,79 +24,127 @@ def notes_path(records: Path) -> Path:
 
 def check_outputs(outputs: Iterable[str | None], inputs: Iterable[str | None]) -> None:
     """Refuses an output that cannot be written, or that would write over another file in use."""
-    used = [Path("/dev/stdin" if name == "-" else name).expanduser() for name in inputs if name]
+    used = [name for name in inputs if name]
     for name in outputs:
         if name is None or name == "-":
             continue
         path = Path(name).expanduser().resolve()
         if path.is_dir() or name.endswith("/"):
             raise ValueError(f"the output {name!r} is a folder; give a file name")
-        if _is_stream(name):
-            continue
-        if not path.parent.is_dir():
+        if not is_stream(name) and not path.parent.is_dir():
             raise ValueError(f"cannot write {name}: its folder does not exist")
-        written = [path, _partial(path), notes_path(path), notes_path(_partial(path))]
-        for other in used:
-            if any(_same_file(mine, other) for mine in written):
-                raise ValueError(f"the output {name} would write over {other}, which this run uses")
-        used.append(path)
+        check_not_in_use(name, used)
+        used += [name, str(notes_path(path))] * (not is_stream(name))
+
+
+def check_not_in_use(name: str | None, used: Iterable[str]) -> None:
+    if name is None or is_stream(name):
+        return
+    path = Path(name).expanduser().resolve()
+    written = [path, _partial(path), notes_path(path), notes_path(_partial(path))]
+    for other in (Path("/dev/stdin" if each == "-" else each).expanduser() for each in used):
+        if any(_same_file(mine, other) for mine in written):
+            raise ValueError(f"the output {name} would write over {other}, which this run uses")
 
 
 def write_text(name: str, text: str) -> None:
-    if _is_stream(name):
+    if is_stream(name):
         _write_to_stream(name, text.encode())
     else:
         storage.write_whole(Path(name).expanduser().resolve(), text)
 
 
-class RecordStream:
+def notes_of(name: str) -> dict[str, Any]:
+    """The notes beside a file of records; empty if there are none."""
+    path = notes_path(Path(name).expanduser().resolve())
+    return storage.read_notes(path, NOTES_FORMAT) if path.exists() else {}
+
+
+def stored_notes(name: str | None) -> dict[str, Any]:
+    """The notes of the run that --resume would go on with."""
+    if name is None or is_stream(name):
+        return {}
+    partial = _partial(Path(name).expanduser().resolve())
+    return notes_of(str(partial) if partial.exists() else name)
+
+
+class Sink:
+    """Where records go. This one drops them."""
+
+    def kept(self, kind: type[Record], lines: Sequence[int], per_input: int) -> Iterator[Record]:
+        """The records of each input that an earlier try wrote in full."""
+        return iter(())
+
+    def corrected(self, found: Sequence[str], lines_left: Sequence[int]) -> list[str]:
+        """A warning, if the records so far were made without these corrections."""
+        return []
+
+    def add(self, records: list[Any]) -> None:
+        pass
+
+    def finish(self, results: dict[str, Any]) -> None:
+        pass
+
+
+class RecordStream(Sink):
     """Records to a pipe or a device, where nothing can be resumed and no notes can lie."""
 
-    def __init__(self, name: str):
-        self._file = _open_stream(name)
+    def __init__(self, file: BinaryIO):
+        self._file = file
 
     def add(self, records: list[Any]) -> None:
         self._file.write("".join(map(to_line, records)).encode())
         self._file.flush()
 
-    def finish(self, results: dict[str, Any]) -> None:
-        self._file.close()
 
-
-class RecordFile:
+class RecordFile(Sink):
     """Over an existing file, a run goes to NAME.partial and takes the file's place when whole."""
 
-    def __init__(self, name: str, settings: dict[str, Any], resume: bool):
-        self._final = Path(name).expanduser().resolve()
-        self._notes = {"format": NOTES_FORMAT, "settings": settings, "versions": storage.versions()}
-        partial, occupied = _partial(self._final), _has_content(self._final)
-        if resume:
-            self._path = partial if partial.exists() else self._final
-        else:
-            self._path = partial if occupied or partial.exists() else self._final
-        self._resumes = resume and _has_content(self._path)
+    def __init__(self, final: Path, settings: dict[str, Any], notes: dict[str, Any], resume: bool):
+        peers = ("torch", "transformers") if settings.get("backend") == "transformers" else ()
+        self._final = final
+        self._notes = {"format": NOTES_FORMAT, "edition": corrections.EDITION, "settings": settings}
+        self._notes |= {"versions": storage.versions(*peers)} | notes
+        partial, occupied = _partial(final), _has_content(final)
+        self._path = partial if partial.exists() or (occupied and not resume) else final
+        self._stored: dict[str, Any] = {}
         self._kept_bytes, self._begun = 0, False
-        if self._resumes:
-            if not notes_path(self._path).exists():
-                raise ValueError(f"cannot go on with {name}: {notes_path(self._path)} is missing")
-            stored = storage.read_notes(notes_path(self._path), NOTES_FORMAT)["settings"]
-            storage.require_same(stored, settings, self._path)
+        if resume and _has_content(self._path):
+            self._stored = notes_of(str(self._path))
+            if not self._stored:
+                raise ValueError(f"cannot go on with {final}: {notes_path(self._path)} is missing")
+            stops = settings.get("stop")
+            if "edition" not in self._stored and isinstance(stops, list):
+                settings = settings | {"stop": stops[-1]}  # the only one that 0.1 kept
+            storage.require_same(self._stored["settings"], settings, self._path, _FREE)
 
-    def kept(self, kind: type, per_input: int) -> Iterator[list[Any]]:
-        """The records of each input that an earlier try wrote in full."""
-        records, size, done = [], 0, 0
-        for line in storage.whole_lines(self._path) if self._resumes else ():
+    def kept(self, kind: type[Record], lines: Sequence[int], per_input: int) -> Iterator[Record]:
+        if not self._stored:
+            return
+        count = sum(1 for _ in storage.whole_lines(self._path))
+        whole = itertools.islice(storage.whole_lines(self._path), count - count % per_input)
+        for number, text in enumerate(whole):
             try:
-                records.append(from_line(line, kind))
-            except (ValueError, KeyError, TypeError):
-                where = f"its line {done * per_input + len(records) + 1}"
+                record: Any = from_line(text, kind)
+            except ValueError:
+                where = f"its line {number + 1}"
                 raise ValueError(f"cannot go on with {self._path}: {where} is damaged") from None
-            size += len(line)
-            if len(records) == per_input:
-                if records[0].line != records[-1].line:
-                    raise ValueError(f"cannot go on with {self._path}: records have been removed")
-                yield records
-                records, self._kept_bytes, done = [], size, done + 1
+            if number // per_input >= len(lines) or record.line != lines[number // per_input]:
+                raise ValueError(
+                    f"cannot go on with {self._path}: records have been removed or moved"
+                )
+            self._kept_bytes += len(text)
+            yield record
+
+    def corrected(self, found: Sequence[str], lines_left: Sequence[int]) -> list[str]:
+        if self._kept_bytes and "edition" not in self._stored and found:
+            if lines_left:
+                self._notes["corrected"] = corrections.message(f"line {lines_left[0]}", found)
+            else:
+                del self._notes["edition"]  # every record is still of the first
+        elif self._kept_bytes and "corrected" in self._stored:
+            self._notes["corrected"] = self._stored["corrected"]
+        return [str(self._notes["corrected"])] if "corrected" in self._notes else []
 
     def add(self, records: list[Any]) -> None:
         if not self._begun:
@@ -104,7 +158,8 @@ class RecordFile:
 
     def finish(self, results: dict[str, Any]) -> None:
         self.add([])
-        self._write_notes(self._final, {"complete": True} | results)
+        complete = self._notes.get("samples_complete", True)
+        self._write_notes(self._final, {"complete": complete} | results)
         if self._path != self._final:
             self._path.replace(self._final)
             notes_path(self._path).unlink()
@@ -113,21 +168,28 @@ class RecordFile:
         storage.write_whole(notes_path(records), to_json(self._notes | more, indent=2) + "\n")
 
 
-def open_records(name: str, settings: dict[str, Any], resume: bool) -> RecordFile | RecordStream:
-    if not _is_stream(name):
-        return RecordFile(name, settings, resume)
-    if resume:
+@contextlib.contextmanager
+def open_records(
+    name: str, settings: dict[str, Any], notes: dict[str, Any], resume: bool
+) -> Iterator[Sink]:
+    if not is_stream(name):
+        final = Path(name).expanduser().resolve()
+        with storage.alone_with(final):
+            yield RecordFile(final, settings, notes, resume)
+    elif resume:
         raise ValueError(f"--resume needs a regular file as --output, not {name}")
-    return RecordStream(name)
+    else:
+        with _open_stream(name) as file:
+            yield RecordStream(file)
 
 
-def _is_stream(name: str) -> bool:
+def is_stream(name: str) -> bool:
     path = Path(name).expanduser()
-    return name in ("-", "/dev/stdout") or (path.exists() and not path.is_file())
+    return name in STANDARD_OUTPUT or (path.exists() and not path.is_file())
 
 
-def _open_stream(name: str) -> Any:
-    if name in ("-", "/dev/stdout"):
+def _open_stream(name: str) -> BinaryIO:
+    if name in STANDARD_OUTPUT:
         return open(sys.stdout.fileno(), "wb", closefd=False)
     return Path(name).expanduser().open("wb")
 

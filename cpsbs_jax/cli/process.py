@@ -1,12 +1,13 @@
 """What a command does to its process: signals, one-line errors and the compilation cache."""
 
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
-from cpsbs_jax.cli.terminal import say
+from cpsbs_jax.cli import compile_cache
+from cpsbs_jax.cli.terminal import forget_warnings, say
 
 
 def set_up() -> None:
@@ -16,15 +17,12 @@ def set_up() -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    import jax
-
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "cpsbs_jax"))
+    compile_cache.set_up()
 
 
 def exit_status(command: Callable[[], None]) -> int:
     """Runs a command. What a user can cause and mend gets one line, and no traceback."""
+    forget_warnings()
     try:
         command()
         sys.stdout.flush()
@@ -36,7 +34,7 @@ def exit_status(command: Callable[[], None]) -> int:
         say(f"error: {str(error) or 'out of memory'}")
         return 1
     except RuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
+        if not re.search("RESOURCE_EXHAUSTED|out of memory|can't allocate memory", str(error)):
             raise
         say("error: the device ran out of memory; lower --memory_gb or --batch_size")
         return 1

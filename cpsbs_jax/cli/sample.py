@@ -2,18 +2,20 @@
 
 import dataclasses
 
-from cpsbs_jax.cli import common, output, writing
+from cpsbs_jax.checked import Checked, option
+from cpsbs_jax.cli import writing
 from cpsbs_jax.cli.best_text import BestText, TextFlags
 from cpsbs_jax.cli.common import HostFlags, InputFlags, ModelFlags, OutputFlags
-from cpsbs_jax.pipeline.methods import METHODS, build_strategies
-from cpsbs_jax.pipeline.options import Checked, SampleOptions, option
-from cpsbs_jax.pipeline.records import Sample
-from cpsbs_jax.pipeline.sampling import Sampling
+from cpsbs_jax.cli.run import Run
+from cpsbs_jax.options import SampleOptions
+from cpsbs_jax.records.kinds import Sample
+from cpsbs_jax.strategies.named import METHODS, build_strategies
+from cpsbs_jax.tasks.sample import Sampling
 
 
 @dataclasses.dataclass(frozen=True)
 class MethodFlags(Checked):
-    method: str = option("cpsbs", str, f"One of {', '.join(METHODS)}.")
+    method: str = option("cpsbs", str, f"One of {', '.join(METHODS)}, or module:Class.")
 
 
 FLAGS = InputFlags, OutputFlags, TextFlags, ModelFlags, MethodFlags, SampleOptions, HostFlags
@@ -28,16 +30,29 @@ def run(
     options: SampleOptions,
     hosts: HostFlags,
 ) -> None:
-    output.check_outputs(
-        [out.output, text.text_output], [files.input, *(options.length_model or ())]
-    )
-    build_strategies([own.method], options)  # a mistake is refused before the model loads
-    (sources,), best = files.read(), BestText(text, out.output)
-    hosts.join()
-    model = loading.load()
-    options = common.for_library(options, model, files.encoding)
-    settings = {"command": "sample", "method": own.method}
-    settings |= common.describe_run(model, loading, options, input=sources)
-    job, lines = Sampling(model, sources, own.method, options), writing.numbered(sources)
-    writing.write(job, Sample, lines, out, settings, best.add, table=best.leaves_room_for_table)
+    this, best = Run("sample", out, text.text_output), BestText(text, out.output)
+    job, sources = prepare(this, files, loading, own, options, hosts)
+    lines = writing.numbered(sources)
+    writing.write(this, job, Sample, lines, best.add, table=best.leaves_room_for_table)
     best.write()
+
+
+def prepare(
+    this: Run,
+    files: InputFlags,
+    loading: ModelFlags,
+    own: MethodFlags,
+    options: SampleOptions,
+    hosts: HostFlags,
+) -> tuple[Sampling, list[str]]:
+    """The job, and its sources."""
+    this.reads([files.input])
+    build_strategies([own.method], vars(options))  # a mistake is refused before the model loads
+    (sources,) = files.read()
+    this.has(own)
+    this.calls(method=[own.method])
+    this.depends_on(input=sources)
+    model = this.load(loading, files, hosts)
+    job = Sampling(model, sources, own.method, this.decodes(options, model, files.encoding))
+    this.hears(model, job.inputs)
+    return job, sources

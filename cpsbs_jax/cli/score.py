@@ -2,11 +2,13 @@
 
 import dataclasses
 
-from cpsbs_jax.cli import common, output, writing
+from cpsbs_jax.checked import Checked, option
+from cpsbs_jax.cli import corrections, writing
 from cpsbs_jax.cli.common import HostFlags, InputFlags, ModelFlags, OutputFlags
-from cpsbs_jax.pipeline.options import Checked, ScoreOptions, option
-from cpsbs_jax.pipeline.records import Score
-from cpsbs_jax.pipeline.scoring import Scoring
+from cpsbs_jax.cli.run import Run
+from cpsbs_jax.options import ScoreOptions
+from cpsbs_jax.records.kinds import Score
+from cpsbs_jax.tasks.score import Scoring
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,11 +30,15 @@ def run(
 ) -> None:
     if not own.targets:
         raise ValueError("--targets is required")
-    output.check_outputs([out.output], [files.input, own.targets])
+    this = Run("score", out)
+    this.reads([files.input, own.targets])
     sources, targets = files.read(own.targets)
-    hosts.join()
-    model = loading.load()
-    settings = {"command": "score", "end_token": own.end_token}
-    settings |= common.describe_run(model, loading, options, input=sources, targets=targets)
+    model = this.load(loading, files, hosts)
     job = Scoring.of_text(model, sources, targets, options, own.end_token)
-    writing.write(job, Score, writing.numbered(sources), out, settings)
+    this.settings["end_token"] = own.end_token
+    this.has(options)
+    this.depends_on(input=sources, targets=targets)
+    this.hears(model, (source for source, _ in job.pairs))
+    if out.resume:
+        this.corrections += corrections.of_pairs(model, targets, job.pairs, own.end_token)
+    writing.write(this, job, Score, writing.numbered(sources))

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from cpsbs_jax.cli.output import Sink
 from cpsbs_jax.cli.terminal import printable
-from cpsbs_jax.pipeline.records import Decision, Estimate, Rescored, Sample, Score
+from cpsbs_jax.records.kinds import Decision, Estimate, Rescored, Sample, Score
 
 _LAYOUTS = {
     Sample: ("{:>5} {:>6} {:>9} {:>10}  {}", "line", "repeat", "log_prob", "weight", "text"),
@@ -22,7 +23,7 @@ _LAYOUTS = {
 }
 
 
-class Table:
+class Table(Sink):
     def __init__(self, kind: type):
         self._layout, *names = _LAYOUTS[kind]
         self._pending = [tuple(names)]

@@ -2,12 +2,12 @@
 
 import re
 import sys
-from typing import Any
 
 from tqdm import tqdm
 
 # Control characters, line separators, overrides of the writing direction, and lone surrogates.
 _STEERING = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_waiting: list[str] = []
 
 
 def printable(text: str) -> str:
@@ -18,6 +18,18 @@ def say(message: str) -> None:
     tqdm.write(printable(message), file=sys.stderr)
 
 
-def progress(total: int, done: int, unit: str) -> Any:
-    """A progress bar, shown where standard error is a terminal."""
+def warn_at_start(message: str) -> None:
+    """Holds a warning until the run starts, so that a refusal stays one line."""
+    _waiting.append(message)
+
+
+def forget_warnings() -> None:
+    _waiting.clear()
+
+
+def progress(total: int, done: int, unit: str) -> tqdm:
+    """A progress bar, shown where standard error is a terminal. The run starts here."""
+    for message in _waiting:
+        say(f"warning: {message}")
+    forget_warnings()
     return tqdm(total=total, initial=done, unit=unit, disable=None, leave=False, smoothing=0)

@@ -4,15 +4,22 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from cpsbs_jax.cli import common, terminal
+from cpsbs_jax import plugins, storage
+from cpsbs_jax.backends.model import Model
+from cpsbs_jax.checked import Checked, option
+from cpsbs_jax.cli import corrections, terminal
 from cpsbs_jax.cli.common import InputFlags, ModelFlags
+from cpsbs_jax.cli.run import model_notes, model_settings
 from cpsbs_jax.cli.train_folder import TrainFolder
-from cpsbs_jax.pipeline.estimating import DEFAULT_METHOD, Estimating, corpus_means
-from cpsbs_jax.pipeline.model import Model
-from cpsbs_jax.pipeline.options import Checked, EstimateOptions, option
-from cpsbs_jax.pipeline.records import WARNINGS
-from cpsbs_jax.pipeline.train_options import TrainOptions
-from cpsbs_jax.pipeline.training import State, Training
+from cpsbs_jax.models.checkpoint import Checkpoint
+from cpsbs_jax.models.stored import Unsupported
+from cpsbs_jax.options import EstimateOptions
+from cpsbs_jax.records.notices import WARNINGS
+from cpsbs_jax.tasks.corpus import corpus_means
+from cpsbs_jax.tasks.estimate import Estimating
+from cpsbs_jax.tasks.estimate_plan import DEFAULT_METHOD, Plan
+from cpsbs_jax.tasks.train import State, Training
+from cpsbs_jax.tasks.train_options import TrainOptions
 from cpsbs_jax.text.lines import read_parallel
 from cpsbs_jax.text.metrics import is_decomposed
 
@@ -41,7 +48,20 @@ def run(files: InputFlags, own: RunFlags, loading: ModelFlags, options: TrainOpt
         raise ValueError("--eval_input and --eval_references go together")
     if loading.dtype != "float32":
         raise ValueError("training needs --dtype=float32: bfloat16 would round the updates away")
+    if loading.backend == "transformers":
+        raise ValueError("training needs the flax back end, and --backend is transformers")
     folder = TrainFolder(own.output, own.resume)
+    with storage.alone_with(folder.path):
+        _train(folder, files, own, loading, options)
+
+
+def _train(
+    folder: TrainFolder,
+    files: InputFlags,
+    own: RunFlags,
+    loading: ModelFlags,
+    options: TrainOptions,
+) -> None:
     sources, *streams = files.read(*(own.references or [str(own.targets)]))
     references = list(zip(*streams, strict=True))
     held_out = []
@@ -49,20 +69,38 @@ def run(files: InputFlags, own: RunFlags, loading: ModelFlags, options: TrainOpt
         held_out = read_parallel(
             [own.eval_input, *own.eval_references], files.encoding, files.jsonl
         )
-    model = loading.load()
+    try:
+        Checkpoint.find(loading.model, loading.revision, weights=False).check_supported()
+    except Unsupported as error:
+        raise ValueError(f"training needs the flax back end, and there {error}") from None
+    model = loading.load(date=loading.date or folder.notes.get("date"))
     job = Training(model, sources, references, options)
     if len(job.lines) < len(sources):
         terminal.say(f"note: {len(sources) - len(job.lines)} pairs with a blank side are left out")
     if any(map(is_decomposed, streams + held_out[1:])):
-        terminal.say(f"warning: {WARNINGS['decomposed_reference']}")
-    settings = common.describe_run(model, loading, options, input=sources, references=references)
-    state, log = folder.begin(settings, job.start())
+        job.warnings.append(WARNINGS["decomposed_reference"])
+    settings = dataclasses.asdict(options) | model_settings(model, loading)
+    settings |= {
+        "input_sha256": storage.digest(sources),
+        "references_sha256": storage.digest(references),
+    }
+    settings["metric_sha256"] = plugins.source_digest([options.metric, options.method])
+    corrected = corrections.of_model(model) + corrections.of_decoding(model, ())
+    corrected += corrections.of_pairs(model, streams[0], job.pairs, end=True)
+    start = job.start(folder.like_stored(model.params))
+    state, log = folder.begin(settings, model_notes(model), corrected, start)
+    del start
+    for message in filter(None, [*job.warnings, folder.notes.get("corrected")]):
+        terminal.warn_at_start(message)
     if state.step > own.steps:
         raise ValueError(f"{own.output} is already at step {state.step}, past --steps")
 
     def keep(state: State) -> None:
         if held_out and not any("held_out" in e and e["step"] == state.step for e in log):
-            log.append({"step": state.step} | _evaluate(job.model_at(state), held_out, options))
+            log.append(
+                {"step": state.step}
+                | _evaluate(job.model_at(state), held_out, options, job.decoding_gb)
+            )
             terminal.say(_describe(log[-1], options))
         if state.step:
             folder.save(state, job.model_at(state), log)
@@ -93,13 +131,15 @@ def _advance(job: Training, state: State, folder: TrainFolder) -> tuple[State, d
         raise FloatingPointError(f"stopped at step {state.step + 1}, as {error}; {left}") from None
 
 
-def _evaluate(model: Model, files: list[list[str]], options: TrainOptions) -> dict[str, Any]:
-    shared = "k", "temperature", "max_new_tokens", "seed", "tokenize", "memory_gb"
-    settings = EstimateOptions(repeats=2, **{name: getattr(options, name) for name in shared})
+def _evaluate(
+    model: Model, files: list[list[str]], options: TrainOptions, memory_gb: float
+) -> dict[str, Any]:
+    shared = "k", "temperature", "max_new_tokens", "seed", "tokenize"
+    given = {name: getattr(options, name) for name in shared} | {"memory_gb": memory_gb}
+    settings = EstimateOptions(repeats=2, **given)
     references = list(zip(*files[1:], strict=True))
-    job = Estimating(
-        model, files[0], references, [DEFAULT_METHOD], ["ht"], [options.metric], settings
-    )
+    plan = Plan([DEFAULT_METHOD], ["ht"], [options.metric], True, settings)
+    job = Estimating(model, files[0], references, plan, settings)
     means = corpus_means(record for records in job() for record in records)
     if not means:
         raise ValueError("every line of --eval_input is blank")

@@ -8,9 +8,11 @@ from typing import Any
 import jax
 
 from cpsbs_jax import storage
-from cpsbs_jax.pipeline.model import Model
-from cpsbs_jax.pipeline.records import to_json
-from cpsbs_jax.pipeline.training import State
+from cpsbs_jax.backends.model import Model
+from cpsbs_jax.cli import corrections
+from cpsbs_jax.records.jsonl import to_json
+from cpsbs_jax.tasks.train import State
+from cpsbs_jax.types import PyTree
 
 FORMAT = 1
 
@@ -29,15 +31,41 @@ class TrainFolder:
         # Orbax writes under another name, and renames a checkpoint when it is whole.
         return sorted(int(p.name) for p in self.path.glob("checkpoints/*") if p.name.isdecimal())
 
-    def begin(self, settings: dict[str, Any], start: State) -> tuple[State, list[dict[str, Any]]]:
-        """The last checkpoint and the log up to it, or else `start`."""
-        if self._notes.exists():
-            stored = storage.read_notes(self._notes, FORMAT)["settings"]
-            storage.require_same(stored, settings, self.path)
-        else:
-            self.path.mkdir(parents=True, exist_ok=True)
-            notes = {"format": FORMAT, "settings": settings, "versions": storage.versions()}
-            storage.write_whole(self._notes, to_json(notes, indent=2) + "\n")
+    @property
+    def notes(self) -> dict[str, Any]:
+        return storage.read_notes(self._notes, FORMAT) if self._notes.exists() else {}
+
+    def like_stored(self, params: PyTree) -> PyTree:
+        """`params`, with the embeddings that the checkpoint has. Version 0.1 tied others."""
+        if not self.saved_steps:
+            return params
+        listed = json.loads((self._checkpoint(self.saved_steps[-1]) / "_METADATA").read_bytes())
+        names = " ".join(listed["tree_metadata"])
+
+        def is_stored(name: str) -> bool:
+            return f"'params-{name}'" in names or f"'params-0-{name}'" in names
+
+        params = {"head": params["embedding"]} | params
+        optional = "head", "encoder_embedding", "decoder_embedding"
+        return {
+            name: part for name, part in params.items() if name not in optional or is_stored(name)
+        }
+
+    def begin(
+        self, settings: dict[str, Any], more: dict[str, Any], corrected: list[str], start: State
+    ) -> tuple[State, list[dict[str, Any]]]:
+        """The last checkpoint and the log up to it, or else `start`. `more` goes into the notes."""
+        notes = self.notes or {
+            "format": FORMAT,
+            "settings": settings,
+            "versions": storage.versions(),
+        }
+        storage.require_same(notes["settings"], settings, self.path, free=["memory_gb"])
+        if corrected and self.saved_steps and "edition" not in notes:
+            notes["corrected"] = corrections.message(f"step {self.saved_steps[-1] + 1}", corrected)
+        notes |= {"edition": corrections.EDITION, "settings": settings} | more
+        self.path.mkdir(parents=True, exist_ok=True)
+        storage.write_whole(self._notes, to_json(notes, indent=2) + "\n")
         if not self.saved_steps:
             return start, []
         step = self.saved_steps[-1]
@@ -53,6 +81,7 @@ class TrainFolder:
         if state.step not in self.saved_steps:
             with _checkpointer() as checkpointer:
                 checkpointer.save(self._checkpoint(state.step), _by_name(state))
+        assert model.checkpoint is not None
         model.checkpoint.export(model.params, model.prefix, self.path)
         for step in self.saved_steps[:-1]:
             shutil.rmtree(self._checkpoint(step))

@@ -1,71 +1,66 @@
 """Drives a job to its output, with progress, resuming, and each warning said once."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from cpsbs_jax.cli import output, terminal
-from cpsbs_jax.cli.common import OutputFlags
+from cpsbs_jax.cli.run import Run
 from cpsbs_jax.cli.table import Table
-from cpsbs_jax.pipeline.records import Notices
+from cpsbs_jax.records.notices import Notices
+from cpsbs_jax.tasks.job import Job
 
-
-class Job(Protocol):
-    @property
-    def records_per_input(self) -> int: ...
-
-    def __call__(self, skip: int) -> Iterable[list[Any]]:
-        """Each input's records, in order, after the first `skip` inputs."""
+Record = TypeVar("Record")
 
 
 def write(
-    job: Job,
-    kind: type,
+    run: Run,
+    job: Job[Record],
+    kind: type[Record],
     lines: Sequence[int],
-    flags: OutputFlags,
-    settings: dict[str, Any],
-    watch: Callable[[list[Any]], None] = lambda records: None,
+    watch: Callable[[Record], None] = lambda record: None,
     results: Callable[[], dict[str, Any]] = dict,
     table: bool = True,
 ) -> None:
-    """Writes the records of `lines`. `watch` sees them all; `results` then sums the run up."""
-    if flags.resume and not flags.output:
-        raise ValueError("--resume needs --output")
+    """Writes the records of `lines`. `watch` sees each; `results` then sums the run up."""
     if jax.process_index():
         for _ in job(_agreed(0)):
             pass
         return
-    sink: Any = Table(kind) if table else None
-    if flags.output:
-        sink = output.open_records(flags.output, settings, flags.resume)
-    notices, done = Notices(), 0
-
-    def note(records: list[Any]) -> None:
-        watch(records)
-        for record in records:
+    notices, name, per_input = Notices(), run.out.output, job.records_per_input
+    with contextlib.ExitStack() as stack:
+        sink: output.Sink = Table(kind) if table and not name else output.Sink()
+        if name:
+            opened = output.open_records(name, run.settings, run.notes, run.out.resume)
+            sink = stack.enter_context(opened)
+        written = 0
+        for record in sink.kept(kind, lines, per_input):
+            watch(record)
             notices.add(record)
-
-    for records in sink.kept(kind, job.records_per_input) if flags.resume else ():
-        if done == len(lines) or records[0].line != lines[done]:
-            raise ValueError(f"cannot go on with {flags.output}: its records are out of order")
-        note(records)
-        done += 1
-    with terminal.progress(len(lines), done, "line") as bar:
-        for records in job(_agreed(done)):
-            if sink:
+            written += 1
+        done = written // per_input
+        known = [*run.warnings, *job.warnings, *sink.corrected(run.corrections, lines[done:])]
+        for message in known:
+            terminal.warn_at_start(message)
+        with terminal.progress(len(lines), done, "line") as bar:
+            for records in map(list, job(_agreed(done))):
+                for record in records:
+                    watch(record)
+                    notices.add(record)
                 sink.add(records)
-            note(records)
-            bar.update()
-    if sink:
-        sink.finish(results() | {"warnings": notices.messages()})
+                written += len(records)
+                bar.update(written // per_input - done)
+                done = written // per_input
+        sink.finish(results() | {"warnings": known + notices.messages()})
     for message in notices.messages() if lines else ["the input is empty"]:
         terminal.say(f"warning: {message}")
 
 
-def numbered(sources: Sequence[str]) -> range:
+def numbered(sources: Sequence[object]) -> range:
     return range(1, len(sources) + 1)
 
 

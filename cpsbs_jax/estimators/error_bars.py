@@ -25,7 +25,8 @@ def error_bar(values: ArrayLike, exact: bool = False) -> ErrorBar:
     """The mean of values [repeats, ...], with Student's interval widened by float32 rounding.
 
     One repeat gives no interval. Nor do repeats that all agree, unless the caller knows them to
-    be `exact`: ten equal draws do not show that the eleventh would be the same.
+    be `exact`: ten equal draws do not show that the eleventh would be the same. Each
+    component of a vector is treated alone, and one with no interval has NaN there.
     """
     values = np.asarray(values, np.float64)
     mean = values.mean(axis=0)
@@ -33,15 +34,29 @@ def error_bar(values: ArrayLike, exact: bool = False) -> ErrorBar:
         return ErrorBar(mean, None, None)
     # Without squaring, as a heavy-tailed estimate's square can overflow.
     error = np.hypot.reduce(values - mean, axis=0) / np.sqrt(len(values) * (len(values) - 1))
-    if not has_spread(values):
+    if exact:
         half = _UNSEEN + ROUNDING * np.abs(mean)
-        return ErrorBar(mean, error, (mean - half, mean + half) if exact else None)
-    return ErrorBar(mean, error, _interval(mean, error, len(values) - 1))
+        spread = _interval(mean, error, len(values) - 1)
+        low, high = np.where(varies(values), spread, (mean - half, mean + half))
+        return ErrorBar(mean, error, (low, high))
+    return ErrorBar(mean, error, _only(varies(values), _interval(mean, error, len(values) - 1)))
+
+
+def varies(values: np.ndarray) -> np.ndarray:
+    """For each component of values [repeats, ...], whether they differ by more than rounding."""
+    return np.ptp(values, axis=0) > ROUNDING * np.abs(values).max(axis=0)
 
 
 def has_spread(values: np.ndarray) -> bool:
-    """Whether values [repeats, ...] differ by more than rounding."""
-    return bool((np.ptp(values, axis=0) > ROUNDING * np.abs(values).max(axis=0)).any())
+    """Whether every component varies."""
+    return bool(varies(values).all())
+
+
+def _only(
+    known: np.ndarray, interval: tuple[np.ndarray, np.ndarray]
+) -> tuple[np.ndarray, np.ndarray] | None:
+    low, high = np.where(known, interval, np.nan)
+    return (low, high) if known.any() else None
 
 
 def corpus_error_bar(inputs: Sequence[ArrayLike]) -> ErrorBar:
@@ -56,11 +71,12 @@ def corpus_error_bar(inputs: Sequence[ArrayLike]) -> ErrorBar:
     variances = [repeats.var(axis=0, ddof=1) / len(repeats) for repeats in values]
     total = np.sum(variances, axis=0)
     error = np.sqrt(total) / len(values)
-    if not any(map(has_spread, values)):
-        return ErrorBar(mean, error, None)
     shares = np.array(variances) / np.where(total > 0, total, 1)
     inverse = sum(share**2 / (len(v) - 1) for share, v in zip(shares, values, strict=True))
-    return ErrorBar(mean, error, _interval(mean, error, 1 / np.maximum(inverse, 1e-12)))
+    interval = _interval(mean, error, 1 / np.maximum(inverse, 1e-12))
+    return ErrorBar(
+        mean, error, _only(np.asarray(np.any(list(map(varies, values)), axis=0)), interval)
+    )
 
 
 def repeats_needed(pilot: np.ndarray, half_width: float, budget: int) -> int:

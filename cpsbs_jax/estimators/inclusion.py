@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from cpsbs_jax.search.loop import decode
-from cpsbs_jax.search.target import Target
 from cpsbs_jax.strategies import CPSBS, Hindsight
+from cpsbs_jax.targets.target import Target
 from cpsbs_jax.types import Beams, Decoder, PyTree, Strategy
 
 
@@ -43,8 +43,13 @@ def hindsight_log_inclusion(
         target=target,
         given=jnp.repeat(tokens, runs, axis=1),
     )
-    products = jnp.where(beams.failed, jnp.nan, beams.report["log_inclusion"])
-    return jax.nn.logsumexp(products.reshape(keys.shape), axis=-1) - jnp.log(runs)
+    return mean_log_inclusion(jax.tree.map(lambda x: x.reshape(*keys.shape, *x.shape[2:]), beams))
+
+
+def mean_log_inclusion(forced: Beams) -> Array:
+    """log π̂ [...] of (17), from the runs [..., M] of `hindsight_of` that held one sequence."""
+    products = jnp.where(forced.failed, jnp.nan, forced.report["log_inclusion"])
+    return jax.nn.logsumexp(products, axis=-1) - jnp.log(products.shape[-1])
 
 
 def frequency_inclusion(beams: Beams, tokens: Array) -> Array:

@@ -49,3 +49,9 @@ def weights_are_uneven(log_weight: np.ndarray) -> bool:
     allowed = np.inf if error is None else special.stdtrit(repeats - 1, 0.9995) * error
     missed = abs(total - 1) > np.clip(allowed, 1e-3, 0.2)
     return bool(missed or effective_sample_size(log_weight) < repeats / 2)
+
+
+def weights_are_unusable(log_weight: np.ndarray) -> bool:
+    """Whether the mean total of weights [repeats, K], which should be 1, is off a hundredfold."""
+    log_total = special.logsumexp(log_weight) - np.log(len(log_weight))
+    return bool(abs(log_total) > np.log(100))

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from cpsbs_jax.search.scoring import stepped_logits
-from cpsbs_jax.types import Decoder, PyTree
+from cpsbs_jax.types import Decoder, HasForward, PyTree
 
 # (params, inputs, tokens [T]) -> logits [T, V], where row t is for token t and reads tokens[:t]
 Forward = Callable[[PyTree, PyTree, Array], Array]
@@ -93,7 +93,7 @@ def check_decoder(
     tokens = jnp.asarray(tokens)
     if forward is not None:
         full = forward(params, inputs, tokens)
-    elif hasattr(decoder, "forward"):
+    elif isinstance(decoder, HasForward):
         full = decoder.forward(params, inputs, tokens[None])[0]
     elif isinstance(decoder, FunctionDecoder):
         steps = jnp.arange(tokens.size)

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-import hashlib
 import json
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,13 @@ from flax import traverse_util
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from cpsbs_jax.models.families import Sources, describe
+from cpsbs_jax import storage
+from cpsbs_jax.models.families import describe
+from cpsbs_jax.models.hub import download
+from cpsbs_jax.models.stored import Sources, Stored, Unsupported
 from cpsbs_jax.models.transformer import Transformer
+from cpsbs_jax.text.pieces import JsonPieces
+from cpsbs_jax.text.tokenizer import Tokenizer
 from cpsbs_jax.types import PyTree
 
 DTYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16}
@@ -30,31 +35,71 @@ SETTINGS_FILES = (
     "chat_template.jinja",
 )
 EXPORT_FORMAT = 1
-_INDEX = "model.safetensors.index.json"
+ADAPTER = "adapter_config.json"
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+# What transformers reads besides.
+_OTHER_FILES = (
+    *("*.safetensors", "*.bin", "*.index.json", "*_config.json", "*.model", "*.spm"),
+    *("vocab.*", "merges.txt", "added_tokens.json", "normalizer.json"),
+)
+# A tied checkpoint may store its embedding under several of these names. The first one counts.
+_EMBEDDINGS = (
+    *("shared.weight", "model.embed_tokens.weight", "transformer.wte.weight", "wte.weight"),
+    *("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     folder: Path
     revision: str | None  # the hub's commit; None for a folder
+    name: str | None = None  # on the hub
 
     @classmethod
-    def find(cls, name: str | Path) -> "Checkpoint":
-        """A folder, or a hub name that is downloaded on first use."""
+    def find(
+        cls, name: str | os.PathLike[str], revision: str | None = None, weights: bool = True
+    ) -> "Checkpoint":
+        """A folder, or a hub name that is downloaded on first use; its `weights` may wait."""
         if Path(name).expanduser().is_dir():
+            if revision is not None:
+                raise ValueError(f"{name} is a folder, and revision is for a name on the hub")
             return cls(Path(name).expanduser(), None)
-        # Imported here because it is slow, and a folder does not need it.
-        from huggingface_hub import errors, snapshot_download
+        folder = download(str(name), revision, [*SETTINGS_FILES, ADAPTER])
+        found = cls(folder, folder.name, str(name))
+        return found.with_weights() if weights else found
 
-        patterns = [*SETTINGS_FILES, _INDEX, "model*.safetensors"]
-        try:
-            folder = Path(snapshot_download(str(name), allow_patterns=patterns))
-        except (errors.HfHubHTTPError, OSError, ValueError) as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise ValueError(
-                f"{name} is no folder, and the hub did not serve it: {reason}"
-            ) from None
-        return cls(folder, folder.name)
+    def __str__(self) -> str:
+        return self.name or str(self.folder)
+
+    def with_weights(self) -> "Checkpoint":
+        if self.name and not (self.folder / _WEIGHTS).exists():
+            download(self.name, self.revision, [_WEIGHTS, _INDEX])
+            if shards := [name for name in self._weight_files if name != _WEIGHTS]:
+                download(self.name, self.revision, shards)
+        if not any((self.folder / name).exists() for name in (_WEIGHTS, _INDEX)):
+            raise Unsupported(f"{self} has no {_WEIGHTS} (only safetensors weights are read)")
+        return self
+
+    def check_supported(self) -> None:
+        """Raises Unsupported unless Flax implements it, from its small files alone."""
+        if (self.folder / ADAPTER).exists():
+            raise Unsupported(f"the adapter ({ADAPTER}) of {self} is not implemented")
+        describe(self.settings("config.json", required=True), ())
+        if not (self.folder / "tokenizer.json").exists():
+            raise Unsupported(f"{self} has no tokenizer.json")
+
+    @property
+    def files(self) -> list[Path]:
+        """What either back end reads, or would read if it were there."""
+        others = (path for pattern in _OTHER_FILES for path in self.folder.glob(pattern))
+        return sorted({*others, *(self.folder / n for n in (*SETTINGS_FILES, _WEIGHTS, ADAPTER))})
+
+    def tokenizer(self, file: str = "tokenizer.json") -> Tokenizer:
+        config = self.settings("special_tokens_map.json") | self.settings("tokenizer_config.json")
+        template = self.folder / "chat_template.jinja"
+        if template.exists():
+            config["chat_template"] = template.read_text(encoding="utf-8")
+        return Tokenizer(JsonPieces(self.settings(file, required=True)), config)
 
     def settings(self, file: str, required: bool = False) -> dict[str, Any]:
         path = self.folder / file
@@ -68,32 +113,52 @@ class Checkpoint:
     @functools.cached_property
     def fingerprint(self) -> str:
         """What tells these weights from others: the hub's commit, or a digest of the folder."""
-        if self.revision:
-            return self.revision
-        digest = hashlib.sha256()
-        for path in sorted(self.folder.iterdir()):
-            if path.name in SETTINGS_FILES or path.suffix == ".safetensors":
-                with path.open("rb") as file:
-                    digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()
+        read = (p for p in self.files if p.name in SETTINGS_FILES or p.suffix == ".safetensors")
+        return self.revision or storage.digest_files(filter(Path.exists, read))
+
+    @functools.cached_property
+    def whole_fingerprint(self) -> str:
+        """`fingerprint`, over what transformers reads too."""
+        return self.revision or storage.digest_files(filter(Path.exists, self.files))
+
+    @property
+    def _weight_files(self) -> list[str]:
+        """A single file wins over shards, as in transformers."""
+        shards = {Path(name).name for name in self.settings(_INDEX).get("weight_map", {}).values()}
+        return [_WEIGHTS] if (self.folder / _WEIGHTS).exists() or not shards else sorted(shards)
 
     @functools.cached_property
     def tensors(self) -> dict[str, Any]:
         """Each tensor's name, and the open file that holds it."""
-        shards = sorted(set(self.settings(_INDEX).get("weight_map", {}).values()))
         files = []
-        for shard in shards or ["model.safetensors"]:
+        for name in self._weight_files:
             try:
-                files.append(safe_open(self.folder / Path(shard).name, framework="numpy"))
+                files.append(safe_open(self.folder / name, framework="numpy"))
             except (OSError, SafetensorError) as error:
-                raise ValueError(
-                    f"cannot read {self.folder / shard} (only safetensors weights are): {error}"
-                ) from None
+                raise ValueError(f"cannot read {self.folder / name}: {error}") from None
         return {name: file for file in files for name in file.keys()}  # noqa: SIM118
 
     @functools.cached_property
     def _description(self) -> tuple[Transformer, Sources]:
-        return describe(self.settings("config.json", required=True), self.tensors)
+        first, *others = [name for name in _EMBEDDINGS if name in self.tensors] or [""]
+        copies = {name for name in others if np.array_equal(self._read(name), self._read(first))}
+        return describe(self.settings("config.json", required=True), self.tensors.keys() - copies)
+
+    def _read(self, name: str) -> np.ndarray:
+        return self.tensors[name].get_tensor(name)
+
+    @property
+    def read_otherwise_by_0_1(self) -> bool:
+        """Whether version 0.1 made another model of these files."""
+        (model, sources), config = self._description, self.settings("config.json")
+        plain = {n: v for n, v in config.items() if n not in ("dense_act_fn", "is_gated_act")}
+        listed = any("eos_token_id" in self.settings(file) for file in SETTINGS_FILES[:2])
+        return bool(
+            ((self.folder / _INDEX).exists() and (self.folder / _WEIGHTS).exists())
+            or sources.keys() & {"encoder_embedding", "decoder_embedding"}
+            or describe(plain, ())[0].shape != model.shape
+            or (model.eos_ids and not listed and not model.encoder_layers)
+        )
 
     @property
     def prefix(self) -> str:
@@ -122,7 +187,7 @@ class Checkpoint:
             for name in stored.names:
                 if name not in self.tensors:
                     raise ValueError(f"the checkpoint in {self.folder} lacks the tensor {name}")
-            parts = [self.tensors[name].get_tensor(name) for name in stored.names]
+            parts = list(map(self._read, stored.names))
             value = np.concatenate(parts) if len(parts) > 1 else parts[0]
             value = value.T if stored.transposed else value
             small = value.ndim == 1 or path.endswith("_bias")
@@ -134,7 +199,9 @@ class Checkpoint:
         """Writes this checkpoint again with other weights, in the layout that it came in."""
         flat = traverse_util.flatten_dict(params, sep="/")
         tensors: dict[str, np.ndarray] = {}
-        for path, stored in self._description[1].items():
+        # A run that version 0.1 began may have a head of its own, or lack an embedding.
+        sources = {"head": Stored(("lm_head.weight",))} | self._description[1]
+        for path, stored in ((p, s) for p, s in sources.items() if p in flat):
             value = np.asarray(flat[path], np.float32)
             sizes = [self.tensors[name].get_slice(name).get_shape()[0] for name in stored.names]
             parts = np.split(value.T if stored.transposed else value, np.cumsum(sizes)[:-1])
@@ -148,5 +215,7 @@ class Checkpoint:
         config = self.settings("config.json") | {
             "cpsbs": {"format": EXPORT_FORMAT, "prefix": prefix}
         }
+        if "head" in flat and config.get("model_type") != "t5":  # where it also means a scale
+            config["tie_word_embeddings"] = False
         config |= dict.fromkeys(config.keys() & {"dtype", "torch_dtype"}, "float32")
         (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")

@@ -99,7 +99,7 @@ class Transformer:
 
     def embedding(self, params: PyTree) -> Array:
         """The table [V, width] whose rows, or mixtures of them, `step_embedded` takes."""
-        return params["embedding"]
+        return params.get("decoder_embedding", params["embedding"])
 
     def step_embedded(
         self, params: PyTree, shared: _Shared, cache: Any, embedded: Array, t: Array
@@ -134,7 +134,7 @@ class Transformer:
         def one(tokens: Array) -> Array:
             # Padding may run past the position table, and must not spread NaN from there.
             last = self.max_positions - 1 if self.max_positions else at
-            x = self._embed(params, params["embedding"][tokens], jnp.minimum(at, last))
+            x = self._embed(params, self.embedding(params)[tokens], jnp.minimum(at, last))
             hidden = self._run(params, shared, x, attend)[0]
             logits = self._logits(params, jnp.concatenate([first, hidden[:-1]]))
             return jnp.where((at - 1 <= last)[:, None], logits, jnp.nan)
@@ -151,7 +151,7 @@ class Transformer:
         at = jnp.arange(prompt.ids.size)
         attend = self._attend_all(params, at, at <= at[:, None], prompt.length)
         hidden, memory, looked = self._run(
-            params, shared, self._embed_prompt(params, prompt), attend
+            params, shared, self._embed_prompt(params, prompt, self.embedding(params)), attend
         )
         padding = jnp.arange(inputs.ids.size) >= inputs.length
         coverage = looked[-1][0] + padding if source else None
@@ -161,7 +161,7 @@ class Transformer:
         shape, at = self.shape, jnp.arange(inputs.ids.size)
         attend = self._attend_all(params, at, at < inputs.length, inputs.length, "encoder")
         layers = [_Layer(None, None, None)] * self.encoder_layers
-        x = self._embed_prompt(params, inputs)
+        x = self._embed_prompt(params, inputs, params.get("encoder_embedding", params["embedding"]))
         x = run_stack(shape, params["encoder"], x, layers, attend)[0]
         kernels = (params["cross_memory"][str(layer)] for layer in range(self.layers))
         size = (at.size, 2, shape.kv_heads, shape.head_size)
@@ -188,10 +188,10 @@ class Transformer:
             self.shape, params["decoder"], x, layers, attend, cross if shared.source else None
         )
 
-    def _embed_prompt(self, params: PyTree, prompt: Prompt) -> Array:
+    def _embed_prompt(self, params: PyTree, prompt: Prompt, table: Array) -> Array:
         at = jnp.arange(prompt.ids.size)
         ids, at = (jnp.where(at < prompt.length, x, 0) for x in (prompt.ids, at))
-        return self._embed(params, params["embedding"].at[ids].get(mode="fill"), at)
+        return self._embed(params, table.at[ids].get(mode="fill"), at)
 
     def _embed(self, params: PyTree, embedded: Array, at: Array) -> Array:
         x = embedded.astype(jnp.float32)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cpsbs_jax.text.metrics import REFERENCE_METRICS, Metric, text_metric
-from cpsbs_jax.text.pairwise import pairwise_scores
+from cpsbs_jax.text.metrics import SACREBLEU_METRICS, Metric, as_numbers, gain_sign, text_metric
+from cpsbs_jax.text.pairwise import pairwise_blocks
 
 
 def expected_utilities(
@@ -23,11 +23,15 @@ def expected_utilities(
     weights: dict[str, float] = {}
     for text, weight in zip(references, np.exp(log_weights - np.max(log_weights)), strict=True):
         weights[text] = weights.get(text, 0) + weight
-    if utility in REFERENCE_METRICS:
-        matrix = pairwise_scores(str(utility), candidates, list(weights), tokenize)
-    else:
-        function = text_metric(utility)
-        matrix = np.array([[function(c, [r], source) for r in weights] for c in candidates], float)
-        if matrix.ndim != 2 or not np.isfinite(matrix).all():
-            raise ValueError("a utility must give one finite number")
-    return matrix @ np.array(list(weights.values())) / sum(weights.values())
+    shares = np.array(list(weights.values())) / sum(weights.values())
+    if utility in SACREBLEU_METRICS:
+        blocks = pairwise_blocks(str(utility), candidates, list(weights), tokenize)
+        return np.concatenate([block @ shares for block in blocks])
+    function, complaint = text_metric(utility), "a utility must give one finite number"
+    expected = np.zeros(len(candidates))
+    for i, candidate in enumerate(candidates):
+        row = as_numbers([function(candidate, [other], source) for other in weights], complaint)
+        if row.ndim != 1:
+            raise ValueError(complaint)
+        expected[i] = gain_sign(utility) * row @ shares
+    return expected

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cpsbs_jax.search.target import Target
-from cpsbs_jax.types import Decoder, PyTree
+from cpsbs_jax.targets.target import Target
+from cpsbs_jax.types import Decoder, HasForward, PyTree
 
 
 def stepped_logits(decoder: Decoder, params: PyTree, inputs: PyTree, tokens: Array) -> Array:
@@ -28,9 +28,15 @@ def stepped_logits(decoder: Decoder, params: PyTree, inputs: PyTree, tokens: Arr
 
 def forced_logits(decoder: Decoder, params: PyTree, inputs: PyTree, tokens: Array) -> Array:
     """`stepped_logits`, in one parallel pass if the decoder has `forward`."""
-    if hasattr(decoder, "forward"):
+    if isinstance(decoder, HasForward):
         return decoder.forward(params, inputs, tokens)
     return stepped_logits(decoder, params, inputs, tokens)
+
+
+def token_log_probs(target: Target, logits: Array, token: Array) -> Array:
+    """The log-probability [2] of a token after logits [V]: under `target`, and under the model."""
+    both = target.log_probs(logits)[0], Target().log_probs(logits)[0]
+    return jnp.stack([log_probs.at[token].get(mode="fill") for log_probs in both])
 
 
 @functools.partial(jax.jit, static_argnames="decoder")
@@ -42,17 +48,26 @@ def sequence_log_probs(
     length: Array,
     target: Target | None = None,
 ) -> tuple[Array, Array]:
-    """log p [B, n] of tokens [B, n, T] up to length [B, n]: under `target`, and under the model."""
+    """log p(y) = Σ_t log p(y_t | y_<t) of given sequences. It can be differentiated.
 
-    def token_log_probs(logits: Array, token: Array) -> Array:
-        both = (target or Target()).log_probs(logits)[0], Target().log_probs(logits)[0]
-        return jnp.stack([log_probs.at[token].get(mode="fill") for log_probs in both])
+    Args:
+        decoder: The model, written for one example.
+        params: Its parameters.
+        inputs: Arrays [B, ...].
+        tokens: [B, n, T]: n sequences for each input.
+        length: [B, n]: how many of their tokens count.
+        target: The distribution; by default, the model's own.
+
+    Returns:
+        Two arrays [B, n]: under `target`, and under the model.
+    """
+    per_token = functools.partial(token_log_probs, target or Target())
 
     def one(inputs: PyTree, tokens: Array, length: Array) -> Array:
         counted = jnp.arange(tokens.shape[1]) < length[:, None]
         tokens = jnp.where(counted, tokens, 0)
         logits = forced_logits(decoder, params, inputs, tokens)
-        terms = jax.vmap(jax.vmap(token_log_probs))(logits, tokens)
+        terms = jax.vmap(jax.vmap(per_token))(logits, tokens)
         return jnp.where(counted[..., None], terms, 0).sum(axis=1)
 
     totals = jax.vmap(one)(inputs, tokens, length)

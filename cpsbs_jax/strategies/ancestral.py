@@ -1,13 +1,11 @@
 """Independent samples: the Monte Carlo baseline."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
 from cpsbs_jax.arrays import uniform
 from cpsbs_jax.cps import tree
-from cpsbs_jax.types import Choice, Hypotheses, Strategy
+from cpsbs_jax.types import Choice, Hypotheses, PyTree, Strategy
 
 
 class Ancestral(Strategy):
@@ -16,8 +14,8 @@ class Ancestral(Strategy):
     distinct = False
 
     def select(
-        self, key: Array, state: Any, hypotheses: Hypotheses, log_probs: Array
-    ) -> tuple[Choice, Any]:
+        self, key: Array, state: PyTree, hypotheses: Hypotheses, log_probs: Array
+    ) -> tuple[Choice, PyTree]:
         forest, parent = tree.plant(jnp.exp(log_probs)), self.parents(hypotheses)
         return self.choice(
             parent, tree.draw(uniform(key, (forest.depth, self.k)), forest, parent)

@@ -1,12 +1,10 @@
 """Beam search, (1) and (2). A width of 1 is greedy search."""
 
-from typing import Any
-
 from jax import Array
 
 from cpsbs_jax.arrays import largest
 from cpsbs_jax.strategies.candidates import choose, flatten, possible
-from cpsbs_jax.types import Choice, Hypotheses, Strategy
+from cpsbs_jax.types import Choice, Hypotheses, PyTree, Strategy
 
 
 class BeamSearch(Strategy):
@@ -15,7 +13,7 @@ class BeamSearch(Strategy):
     weighted = False
 
     def select(
-        self, key: Array, state: Any, hypotheses: Hypotheses, log_probs: Array
-    ) -> tuple[Choice, Any]:
+        self, key: Array, state: PyTree, hypotheses: Hypotheses, log_probs: Array
+    ) -> tuple[Choice, PyTree]:
         best = largest(flatten(hypotheses.log_prob, log_probs), self.k)
         return choose(possible(*best), log_probs), state

@@ -1,7 +1,5 @@
 """Conditional Poisson beams whose weights are fitted to the running estimator weight."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
@@ -9,7 +7,7 @@ from cpsbs_jax.cps import design as designs
 from cpsbs_jax.cps import targets
 from cpsbs_jax.cps.draw import draw
 from cpsbs_jax.strategies.candidates import choose, flatten, pick
-from cpsbs_jax.types import Choice, Hypotheses, Strategy
+from cpsbs_jax.types import Choice, Hypotheses, PyTree, Strategy
 
 _ROUNDS = 4
 
@@ -21,8 +19,8 @@ class Calibrated(Strategy):
     """
 
     def select(
-        self, key: Array, state: Any, hypotheses: Hypotheses, log_probs: Array
-    ) -> tuple[Choice, Any]:
+        self, key: Array, state: PyTree, hypotheses: Hypotheses, log_probs: Array
+    ) -> tuple[Choice, PyTree]:
         head, head_index, tail = designs.split(flatten(hypotheses.log_weight, log_probs), self.k)
         centre, shift = targets.proportional(head, tail.log_sum, self.k)
         design = targets.fit(

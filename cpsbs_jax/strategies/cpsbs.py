@@ -1,17 +1,18 @@
 """Conditional Poisson stochastic beam search (Meister et al. 2021), and its hindsight proposal."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from cpsbs_jax.arrays import largest, nucleus_floor
+from cpsbs_jax.checked import described
 from cpsbs_jax.cps import design as designs
 from cpsbs_jax.cps.draw import draw
 from cpsbs_jax.cps.targets import log_odds
 from cpsbs_jax.strategies.candidates import choose, flatten, pick
-from cpsbs_jax.types import Choice, Hypotheses, Strategy
+from cpsbs_jax.types import Choice, Hypotheses, PyTree, Strategy, strategy_option
 
 # A prefix whose probability rounds to 1 gets these log-odds, in the draw and in π alike.
 _MAX_LOG_ODDS = 69.0
@@ -25,20 +26,24 @@ class CPSBS(Strategy):
     truncation to the candidates that hold that share of the step's mass, and biases estimates.
     """
 
-    weight_temperature: Array | float = 1.0
-    keep_mass: Array | float | None = None
+    weight_temperature: Array | float = strategy_option(
+        1.0, described(float, "anneal the weights; towards 0 it is beam search.", 1e-12, 1e6)
+    )
+    keep_mass: Array | float | None = strategy_option(
+        None, described(float, "the paper's truncation of the candidates. Biased.", above=0, most=1)
+    )
 
     @property
     def unbiased(self) -> bool:
         # Annealing takes candidates with real mass below the least chance that a draw resolves.
         return self.keep_mass is None and bool(self.weight_temperature >= 1)
 
-    def init(self, key: Array) -> Any:
+    def init(self, key: Array) -> PyTree:
         return jnp.float32(0)
 
     def select(
-        self, key: Array, state: Any, hypotheses: Hypotheses, log_probs: Array
-    ) -> tuple[Choice, Any]:
+        self, key: Array, state: PyTree, hypotheses: Hypotheses, log_probs: Array
+    ) -> tuple[Choice, PyTree]:
         log_prob, dropped = self.candidates(hypotheses, log_probs)
         # Exact log-odds of all K·V candidates would be the dearest pass. Only a few are large
         # enough to need them, and those are in the head, which holds at least 64.
@@ -52,7 +57,7 @@ class CPSBS(Strategy):
         log_weight = pick(hypotheses.log_weight, log_probs, index) - log_inclusion
         return choose(index, log_probs, log_weight), state + dropped
 
-    def report(self, state: Any) -> dict[str, Array]:
+    def report(self, state: PyTree) -> dict[str, Array]:
         return {} if self.keep_mass is None else {"dropped_mass": state}
 
     def weigh(self, log_prob: Array) -> Array:

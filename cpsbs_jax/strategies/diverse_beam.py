@@ -1,14 +1,12 @@
 """Diverse beam search (Vijayakumar et al. 2016)."""
 
-from typing import Any
-
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 
 from cpsbs_jax.arrays import largest
+from cpsbs_jax.checked import described
 from cpsbs_jax.strategies.candidates import choose, flatten, possible
-from cpsbs_jax.types import Choice, Hypotheses, Strategy
+from cpsbs_jax.types import Choice, Hypotheses, PyTree, Strategy, strategy_option
 
 
 class DiverseBeam(Strategy):
@@ -18,15 +16,19 @@ class DiverseBeam(Strategy):
     steers that one choice and is not carried on. Two groups can return the same sequence.
     """
 
-    groups: int | None = struct.field(pytree_node=False, default=None)
-    diversity_penalty: Array | float = 0.5
+    groups: int | None = strategy_option(
+        None, described(int, "how many groups; k by default.", 1), static=True
+    )
+    diversity_penalty: Array | float = strategy_option(
+        0.5, described(float, "the Hamming penalty; 0.5 by default.", 0)
+    )
 
     weighted = False
     distinct = False
 
     def select(
-        self, key: Array, state: Any, hypotheses: Hypotheses, log_probs: Array
-    ) -> tuple[Choice, Any]:
+        self, key: Array, state: PyTree, hypotheses: Hypotheses, log_probs: Array
+    ) -> tuple[Choice, PyTree]:
         groups, vocabulary = self.groups or self.k, log_probs.shape[1]
         if self.k % groups:
             raise ValueError(f"k = {self.k} does not divide into {groups} groups")

@@ -1,20 +1,18 @@
 """Pivotal beams on the running estimator weight."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 
 from cpsbs_jax.arrays import largest
+from cpsbs_jax.checked import described
 from cpsbs_jax.cps import targets, tree
 from cpsbs_jax.cps.draw import EMPTY
 from cpsbs_jax.cps.pivotal import round_in_order, spread
 from cpsbs_jax.cps.stratified import round_by_group
 from cpsbs_jax.cps.tail import head_size, split_off
 from cpsbs_jax.strategies.candidates import choose, flatten, pick
-from cpsbs_jax.types import Choice, Hypotheses, Strategy
+from cpsbs_jax.types import Choice, Hypotheses, PyTree, Strategy, strategy_option
 
 
 class Pivotal(Strategy):
@@ -26,11 +24,13 @@ class Pivotal(Strategy):
     close to its expectation. Both affect the variance alone.
     """
 
-    stratify: bool = struct.field(pytree_node=False, default=True)
+    stratify: bool = strategy_option(
+        True, described(bool, "--nostratify gives plain ordered pivotal sampling."), static=True
+    )
 
     def select(
-        self, key: Array, state: Any, hypotheses: Hypotheses, log_probs: Array
-    ) -> tuple[Choice, Any]:
+        self, key: Array, state: PyTree, hypotheses: Hypotheses, log_probs: Array
+    ) -> tuple[Choice, PyTree]:
         k, vocabulary = log_probs.shape
         log_sizes = flatten(hypotheses.log_weight, log_probs)
         size = head_size(k, log_sizes.size)

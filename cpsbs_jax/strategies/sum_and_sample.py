@@ -1,14 +1,12 @@
 """Sum and sample: beam search, and one exact draw from everything outside its results."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
 from cpsbs_jax.arrays import finite_or_zero, largest, uniform
 from cpsbs_jax.cps import tree
 from cpsbs_jax.strategies.candidates import choose, flatten, possible
-from cpsbs_jax.types import Choice, Hypotheses, Strategy
+from cpsbs_jax.types import Choice, Hypotheses, PyTree, Strategy
 
 
 class SumAndSample(Strategy):
@@ -20,8 +18,8 @@ class SumAndSample(Strategy):
     """
 
     def select(
-        self, key: Array, state: Any, hypotheses: Hypotheses, log_probs: Array
-    ) -> tuple[Choice, Any]:
+        self, key: Array, state: PyTree, hypotheses: Hypotheses, log_probs: Array
+    ) -> tuple[Choice, PyTree]:
         log_sizes = flatten(hypotheses.log_weight, log_probs)
         scores, index = jnp.zeros(0), jnp.zeros(0, jnp.int32)
         if self.k > 1:

@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 MAX_LINE_CHARACTERS = 100_000
+# How gzip, zip, xz, zstd and bzip2 files begin.
+_COMPRESSED = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh91AY&SY")
 _GIVE_ENCODING = "give its encoding, as in --encoding=utf-16 or --encoding=cp1252"
 
 
@@ -12,6 +14,8 @@ def read_lines(path: str, encoding: str = "utf-8", advice: str = _GIVE_ENCODING)
     """The lines of a file, or of standard input for "-". Only LF ends one, as for sacrebleu."""
     data = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
     name = display_name(path)
+    if data.startswith(_COMPRESSED):
+        raise ValueError(f"{name} is compressed, or an archive; unpack it, or pipe it to -")
     try:
         text = data.decode(encoding)
     except LookupError:
@@ -42,7 +46,7 @@ def read_segments(path: str, encoding: str = "utf-8", jsonl: bool = False) -> li
     return segments
 
 
-def check_segment(segment: str, where: str) -> None:
+def check_segment(segment: object, where: str) -> str:
     if not isinstance(segment, str):
         raise ValueError(f"{where} is a {type(segment).__name__}, not a string")
     if len(segment) > MAX_LINE_CHARACTERS:
@@ -53,6 +57,7 @@ def check_segment(segment: str, where: str) -> None:
         segment.encode()
     except UnicodeEncodeError:
         raise ValueError(f"{where} holds half of a surrogate pair, which is not text") from None
+    return segment
 
 
 def read_parallel(

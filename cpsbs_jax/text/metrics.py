@@ -1,20 +1,24 @@
 """Sentence metrics on text: sacrebleu's, a user's own, and the paper's diversity."""
 
 import functools
-import importlib
 import inspect
-import os
-import sys
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from sacrebleu.metrics import BLEU, CHRF
+
+from cpsbs_jax.plugins import import_function
 
 # (text, references) -> a number or a vector. One with a parameter `source` gets that too.
 Metric = Callable[..., Any]
 
-REFERENCE_METRICS = ("bleu", "chrf")
+SACREBLEU_METRICS = ("bleu", "chrf")
+REFERENCE_METRICS = (*SACREBLEU_METRICS, "wer")
+# Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han put no spaces between words.
+_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 
 
 @functools.cache
@@ -33,6 +37,33 @@ def is_decomposed(references: Iterable[str]) -> bool:
     return any(len(unicodedata.normalize("NFC", text)) < len(text) for text in references)
 
 
+def is_unspaced(texts: Iterable[str]) -> bool:
+    """Whether a text is largely in a script that does not mark words with spaces."""
+    return any(3 * len(_UNSPACED.findall(text)) > len(text) for text in texts)
+
+
+def splits_at_spaces(metric: str | Metric, tokenize: str) -> bool:
+    return metric == "wer" or (metric == "bleu" and tokenize in ("13a", "intl", "none"))
+
+
+def word_error_rate(text: str, references: Sequence[str]) -> float:
+    """jiwer's word error rate on the closest reference, with no case and no punctuation."""
+    import jiwer
+
+    return min(jiwer.wer(_spoken(reference), _spoken(text)) for reference in references or [""])
+
+
+@functools.lru_cache(maxsize=4096)
+def _spoken(text: str) -> str:
+    kept = (c for c in text.lower() if not unicodedata.category(c).startswith("P") or c == "-")
+    return " ".join("".join(kept).replace("-", " ").split())
+
+
+def gain_sign(metric: str | Metric) -> int:
+    """−1 for an error rate, so that a utility and a reward are always better when higher."""
+    return -1 if metric == "wer" else 1
+
+
 def signature(name: str, tokenize: str, references: int) -> str:
     metric = scorer(name, tokenize)
     metric.sentence_score("", [""] * references)  # sacrebleu learns the count by scoring
@@ -46,11 +77,15 @@ def metric_name(metric: str | Metric) -> str:
 def text_metric(
     metric: str | Metric, tokenize: str = "13a"
 ) -> Callable[[str, list[str], str], Any]:
-    """f(text, references, source) for "bleu", "chrf", "module:function" or a function."""
-    if metric in REFERENCE_METRICS:
+    """f(text, references, source) for a built-in name, "module:function" or a function."""
+    if metric == "wer":
+        return lambda text, references, _: word_error_rate(text, references)
+    if metric in SACREBLEU_METRICS:
         sacre = scorer(metric, tokenize)
         return lambda text, references, _: sacre.sentence_score(text, references or [""]).score
     function = import_function(metric) if isinstance(metric, str) else metric
+    if not callable(function):
+        raise ValueError(f"a metric is a name or a function, not a {type(function).__name__}")
     takes_source = "source" in inspect.signature(function).parameters
 
     def call(text: str, references: list[str], source: str) -> Any:
@@ -64,21 +99,25 @@ def text_metric(
     return call
 
 
-def import_function(path: str) -> Callable[..., Any]:
-    """The function named "module:function"; the module may be in the working directory."""
-    module, _, name = path.partition(":")
-    if not module or not name:
-        raise ValueError(f"{path!r} is neither a known name nor of the form module:function")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+def as_numbers(values: Sequence[object], complaint: str) -> np.ndarray:
+    """What a metric returned as float64 [len(values), ...], or else ValueError(complaint)."""
     try:
-        return getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError, SyntaxError) as error:
-        raise ValueError(f"cannot import {path}: {error}") from None
+        found = np.array(values)
+    except ValueError:
+        raise ValueError(complaint) from None
+    if any(isinstance(value, str | bytes | dict | None) for value in values):
+        raise ValueError(f"{complaint}; it gave a {type(values[0]).__name__}")
+    try:
+        found = found.astype(np.float64)
+    except (TypeError, ValueError):
+        raise ValueError(complaint) from None
+    if not np.isfinite(found).all():
+        raise ValueError(complaint)
+    return found
 
 
 def diversity(texts: Sequence[str]) -> float:
-    """D = Σ_{n=1..4} distinct n-grams / all n-grams, over the words of all the texts."""
+    """D = Σ_{n=1..4} distinct n-grams / all n-grams, over the words of all `texts`."""
     total = 0.0
     for n in range(1, 5):
         grams = [g for text in texts for g in ngrams(tuple(text.split()), n)]

@@ -1,7 +1,7 @@
 """sacrebleu's sentence BLEU and chrF for all pairs at once, from each string's n-grams."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,36 +9,57 @@ from scipy import sparse
 
 from cpsbs_jax.text.metrics import ngrams, scorer
 
+# Pairs that are scored at once, which bounds the memory.
+_PAIRS_IN_BLOCK = 1 << 20
+_MOST_TEXTS_IN_BLOCK = 128
+
 
 def pairwise_scores(
     name: str, texts: Sequence[str], references: Sequence[str], tokenize: str = "13a"
 ) -> np.ndarray:
     """The score [texts, references] of each text against each single reference."""
+    return np.concatenate(list(pairwise_blocks(name, texts, references, tokenize)))
+
+
+def pairwise_blocks(
+    name: str, texts: Sequence[str], references: Sequence[str], tokenize: str = "13a"
+) -> Iterator[np.ndarray]:
+    """`pairwise_scores`, a few texts at a time."""
     metric: Any = scorer(name, tokenize)
     place = {text: i for i, text in enumerate(dict.fromkeys([*texts, *references]))}
     if name == "bleu":
-        units: list[Any] = [tuple(metric.tokenizer(text.rstrip()).split()) for text in place]
+        units: list[Sequence] = [tuple(metric.tokenizer(text.rstrip()).split()) for text in place]
     else:
         units = ["".join(text.split()) for text in place]
     rows, columns = [place[text] for text in texts], [place[text] for text in references]
     orders = np.arange(1, 5 if name == "bleu" else 7)
-    matches = np.stack([_matches(units, n, rows, columns) for n in orders.tolist()])
+    held = [_occurrences(units, n) for n in orders.tolist()]
+    in_references = [table[columns].tocsc() for table in held]
     totals = np.maximum(np.array([len(u) for u in units]) - orders[:, None] + 1, 0)
     formula = _bleu if name == "bleu" else _chrf
-    return formula(matches, totals[:, rows, None], totals[:, None, columns])
+    size = int(np.clip(_PAIRS_IN_BLOCK // len(columns), 1, _MOST_TEXTS_IN_BLOCK))
+    for block in (rows[start : start + size] for start in range(0, len(rows), size)):
+        matches = [_matches(t[block], other) for t, other in zip(held, in_references, strict=True)]
+        yield formula(np.stack(matches), totals[:, block, None], totals[:, None, columns])
 
 
-def _matches(units: list[Any], n: int, rows: list[int], columns: list[int]) -> np.ndarray:
-    """Clipped matches. With a feature for each occurrence, min(a, b) is a dot product."""
-    features: dict[Any, int] = {}
+def _occurrences(units: list[Sequence], n: int) -> sparse.csr_array:
+    """[units, features], with a feature for each occurrence: min(a, b) is then a dot product."""
+    features: dict[tuple, int] = {}
     indices: list[int] = []
     ends = [0]
     for unit in units:
         counts = Counter(ngrams(unit, n)).items()
         indices += [features.setdefault((g, i), len(features)) for g, c in counts for i in range(c)]
         ends.append(len(indices))
-    held = sparse.csr_array((np.ones(len(indices)), indices, ends), (len(units), len(features) + 1))
-    return (held[rows] @ held[columns].T).toarray()
+    ones = np.ones(len(indices), np.float32)
+    return sparse.csr_array((ones, indices, ends), (len(units), len(features) + 1))
+
+
+def _matches(texts: sparse.csr_array, references: sparse.csc_array) -> np.ndarray:
+    """Clipped matches [texts, references], over only the features that these texts have."""
+    used = np.unique(texts.indices)
+    return (references[:, used] @ texts[:, used].T.toarray()).T.astype(np.float64, order="C")
 
 
 def _bleu(matches: np.ndarray, own: np.ndarray, reference: np.ndarray) -> np.ndarray:

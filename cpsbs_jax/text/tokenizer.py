@@ -1,122 +1,111 @@
-"""A checkpoint's tokenizer, under which a user's text never becomes a control token."""
+"""Text to ids and back, for both back ends. A user's text never becomes a control token unasked."""
 
-import datetime
 import functools
-import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import tokenizers
+from cpsbs_jax.text.chat import ChatTemplate
+from cpsbs_jax.text.pieces import Pieces
 
 _MASK = "\U000f0000"  # a private-use character
+# Texts that seldom merge with what follows them, to stand in for a prompt.
+_CONTEXTS = (_MASK, "\n", "0", "a", ".")
 
 
 class Tokenizer:
-    """`definition` is tokenizer.json; `config` is tokenizer_config.json."""
+    """`config` is tokenizer_config.json."""
 
-    def __init__(self, definition: dict[str, Any], config: dict[str, Any]):
-        self._definition, self._config = definition, config
-        self._special = {
-            token["content"]: token["id"]
-            for token in definition.get("added_tokens", [])
-            if token["special"]
-        }
-        self._plain = self._build()
-        self._plain.encode_special_tokens = True
-        model = definition["model"]
-        if isinstance(model["vocab"], list):
-            # A unigram model also holds its control tokens as pieces. No word has a space in it.
-            pieces = [(" " * (p in self._special) + p, score) for p, score in model["vocab"]]
-            fallback = model.get("byte_fallback", False)
-            self._plain.model = tokenizers.models.Unigram(pieces, model.get("unk_id"), fallback)
+    def __init__(self, pieces: Pieces, config: dict[str, Any]):
+        self.pieces, self.template = pieces, ChatTemplate(config)
+        self._control_ids = frozenset(pieces.controls.values())
+        texts = sorted(pieces.controls, key=len, reverse=True)
+        self._control = re.compile("(" + ("|".join(map(re.escape, texts)) or "(?!)") + ")")
 
     def encode(self, text: str, framed: bool = True) -> list[int]:
         """Ids for `text`, framed by the start or end token that the model expects of an input."""
-        return self._plain.encode(text, add_special_tokens=framed).ids
+        return self.pieces.encode(text, framed)
 
-    def encode_chat(self, text: str) -> list[int]:
-        """Ids for a conversation of one user message, up to where the answer begins."""
-        control = re.compile("(" + "|".join(map(re.escape, self._control_texts)) + ")")
-        if not self._special or not control.search(text):
-            return self._with_controls.encode(self._render(text), add_special_tokens=False).ids
-        # A mark inside each control text of the message hides it while the template's are found.
-        mask = _MASK * (text.count(_MASK) + 1)
-        masked = control.sub(lambda match: match[0][0] + mask + match[0][1:], text)
-        ids: list[int] = []
-        for i, part in enumerate(control.split(self._render(masked))):
-            ids += [self._special[part]] if i % 2 else self.encode(part.replace(mask, ""), False)
-        return ids
+    def encode_around(
+        self, surround: Callable[..., str], texts: Sequence[str], framed: bool = False
+    ) -> list[int]:
+        """Ids for surround(*texts), with the control tokens that `surround` adds and no others."""
+        if not any(map(self.first_control, texts)):
+            ids = self.pieces.encode(surround(*texts), framed=False, controls=True)
+        else:
+            # A mark inside each control text of `texts` hides it while the others are found.
+            mask = _MASK * ("".join(texts).count(_MASK) + 1)
+            masked = [self._control.sub(lambda m: m[0][0] + mask + m[0][1:], t) for t in texts]
+            ids = []
+            for i, part in enumerate(self._control.split(surround(*masked))):
+                is_control, plain = i % 2, part.replace(mask, "")
+                ids += [self.pieces.controls[part]] if is_control else self.encode(plain, False)
+        return self._frame(ids) if framed else ids
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Ids that add exactly `text` to a prompt, with no space that the tokenizer puts first."""
+        alone = self.pieces.encode_output(text)
+        if self.decode_continuation(alone) == text:
+            return alone
+        found = (self.pieces.encode_after(context, text) for context in _CONTEXTS)
+        return next((ids for ids in found if ids is not None), alone)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text of generated ids. Control tokens, and ids past the vocabulary, give none."""
-        return self._plain.decode([i for i in ids if i not in self._special_ids])
+        """The text of ids that stand alone. Those that are `hidden` give none."""
+        return self.pieces.decode([i for i in ids if not self.hidden(i)])
+
+    def decode_continuation(self, ids: Sequence[int]) -> str:
+        """The text that ids add to a prompt's, with the first token's space."""
+        anchor, length = self._anchor
+        return self.decode([*anchor, *ids])[length:]
+
+    def hidden(self, token: int) -> bool:
+        """Whether this is a control token, or past the vocabulary."""
+        return token in self._control_ids or token >= self.pieces.size
+
+    def first_control(self, text: str) -> str | None:
+        found = self._control.search(text)
+        return found[0] if found else None
+
+    def first_unknown(self, text: str) -> str | None:
+        """A character of `text` that the vocabulary lacks, or else such a word."""
+
+        def lacks(part: str) -> bool:
+            return self.pieces.unknown_id in self.encode(part, framed=False)
+
+        word = next(filter(lacks, text.split()), None)
+        return word and next(filter(lacks, word), word)
+
+    @functools.cached_property
+    def drops_first_space(self) -> bool:
+        """Whether a text that stands alone loses the space with which its first token begins."""
+        anchor = self._anchor[0]
+        return self.decode_continuation(anchor) != self.decode(anchor)
 
     def token_bytes(self, vocabulary: int) -> list[bytes]:
         """The UTF-8 that each id adds in the middle of a text; it can be part of a character."""
-        anchor = self.encode("a", framed=False)
-        start = len(self.decode(anchor))
-        texts = (self.decode([*anchor, i])[start:] for i in range(vocabulary))
+        texts = (self.decode_continuation([i]) for i in range(vocabulary))
         return [
-            _raw_bytes(self._plain.id_to_token(i) or "") if "\ufffd" in text else text.encode()
+            _raw_bytes(self.pieces.piece(i)) if "\ufffd" in text else text.encode()
             for i, text in enumerate(texts)
         ]
 
-    def _build(self) -> tokenizers.Tokenizer:
-        try:
-            unlimited = self._definition | {"truncation": None, "padding": None}
-            return tokenizers.Tokenizer.from_str(json.dumps(unlimited))
-        except Exception as error:  # the library raises nothing narrower
-            raise ValueError(f"cannot read the checkpoint's tokenizer.json: {error}") from None
-
     @functools.cached_property
-    def _with_controls(self) -> tokenizers.Tokenizer:
-        return self._build()
+    def _anchor(self) -> tuple[list[int], int]:
+        """The ids of some short text, and that text's length."""
+        ids = self.pieces.encode_output("a")
+        if not self.decode(ids).strip():
+            readable = (i for i in range(self.pieces.size) if self.decode([i]).isalnum())
+            ids = [next(readable, 0)]
+        return ids, len(self.decode(ids))
 
-    @functools.cached_property
-    def _special_ids(self) -> frozenset[int]:
-        return frozenset(self._special.values())
-
-    @functools.cached_property
-    def _control_texts(self) -> list[str]:
-        return sorted(self._special, key=len, reverse=True)
-
-    @functools.cached_property
-    def _template(self) -> Any:
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-        source = self._config.get("chat_template")
-        if isinstance(source, list):
-            source = {entry["name"]: entry["template"] for entry in source}.get("default")
-        if not source:
-            raise ValueError("the checkpoint has no chat template")
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        return sandbox.from_string(source)
-
-    def _render(self, message: str) -> str:
-        from jinja2 import TemplateError
-
-        def refuse(reason: str) -> None:
-            raise TemplateError(reason)
-
-        names = {
-            name: value["content"] if isinstance(value, dict) else value
-            for name, value in self._config.items()
-            if name.endswith("_token") and value
-        }
-        try:
-            return self._template.render(
-                names,
-                messages=[{"role": "user", "content": message}],
-                add_generation_prompt=True,
-                tools=None,
-                raise_exception=refuse,
-                strftime_now=datetime.datetime.now().strftime,
-            )
-        except TemplateError as error:
-            raise ValueError(f"the checkpoint's chat template failed: {error}") from None
+    def _frame(self, ids: list[int]) -> list[int]:
+        """Adds the start and end tokens of an input, where `ids` do not have them already."""
+        bare, framed = self.encode("a", framed=False), self.encode("a")
+        at = next(i for i in range(len(framed) + 1) if framed[i : i + len(bare)] == bare)
+        head, tail = framed[:at], framed[at + len(bare) :]
+        has_head, has_tail = ids[:at] == head, ids[len(ids) - len(tail) :] == tail
+        return ([] if has_head else head) + ids + ([] if has_tail else tail)
 
 
 def _raw_bytes(piece: str) -> bytes:

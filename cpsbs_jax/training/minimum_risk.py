@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from cpsbs_jax.estimators.weighted import weighted_estimate
 from cpsbs_jax.search.scoring import sequence_log_probs
-from cpsbs_jax.search.target import Target
+from cpsbs_jax.targets.target import Target
 from cpsbs_jax.training.batches import Rollouts
 from cpsbs_jax.types import Decoder, PyTree
 

@@ -1,0 +1,1 @@
+"""Flax decoders, inside the one jitted loop."""

@@ -1,0 +1,138 @@
+"""A Flax decoder with its tokenizer."""
+
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Unpack
+
+import jax
+import tokenizers
+
+from cpsbs_jax.backends import memory
+from cpsbs_jax.backends.flax.padding import pad, padded_length
+from cpsbs_jax.backends.flax.runner import FlaxRunner
+from cpsbs_jax.backends.flax.scorer import FlaxScorer
+from cpsbs_jax.backends.model import Encoded, Model, Pair, Source, check_shared_positions
+from cpsbs_jax.backends.reading import Reading, ReadingKeywords
+from cpsbs_jax.models.checkpoint import Checkpoint
+from cpsbs_jax.models.transformer import Prompt, Transformer
+from cpsbs_jax.options import Options, ScoreOptions
+from cpsbs_jax.search.cache.layout import Shapes, prefill_shapes, size_in_bytes
+from cpsbs_jax.text.lines import check_segment
+from cpsbs_jax.text.pieces import JsonPieces
+from cpsbs_jax.text.tokenizer import Tokenizer
+from cpsbs_jax.types import Decoder, HasCoverage, PyTree
+
+# Attention is assumed to have this many heads, in a decoder that is not ours.
+_UNKNOWN_HEADS = 16
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FlaxModel(Model):
+    """`decoder`, `params` and `prompts(...)` are the arguments of the functional layer."""
+
+    decoder: Decoder
+    params: PyTree = dataclasses.field(repr=False)
+    prefix: str
+    chat: bool
+    tokenizer: Tokenizer = dataclasses.field(repr=False)
+    checkpoint: Checkpoint | None
+    reading: Reading = dataclasses.field(default_factory=Reading)
+    has_encoder: bool = False
+    max_positions: int | None = None
+
+    backend = "flax"
+
+    @property
+    def eos_ids(self) -> tuple[int, ...]:
+        return tuple(self.decoder.eos_ids)
+
+    @functools.cached_property
+    def vocabulary(self) -> int:
+        if isinstance(self.decoder, Transformer):
+            return self.decoder.vocabulary
+        return self.shapes(1, 1)[2].size
+
+    @property
+    def continues_prompt(self) -> bool:
+        return not self.has_encoder
+
+    def prompts(self, sources: Sequence[Source]) -> Prompt:
+        encoded = self.encode_sources(sources)
+        if not all(encoded):
+            raise ValueError(f"line {encoded.index([]) + 1} is blank")
+        return pad(encoded, padded_length(max(map(len, encoded))))
+
+    def runner(self, inputs: Sequence[Encoded], options: Options) -> FlaxRunner:
+        return FlaxRunner(self, inputs, options)
+
+    def scorer(self, pairs: Sequence[Pair], options: ScoreOptions) -> FlaxScorer:
+        return FlaxScorer(self, pairs, options)
+
+    def check_positions(self, line: int, prompt: int, output: int) -> None:
+        check_shared_positions(line, prompt, output, self.max_positions)
+
+    def check_coverage(self) -> None:
+        decoder, cache = self.decoder, self.shapes(1, 1)[1]
+        if not isinstance(decoder, HasCoverage) or jax.eval_shape(decoder.coverage, cache) is None:
+            raise ValueError("a coverage penalty needs a model with cross-attention")
+
+    def shapes(self, length: int, steps: int) -> Shapes:
+        """Of (shared, cache, logits), for a source of this length."""
+        return prefill_shapes(self.decoder, self.params, pad([[]], padded_length(length)), steps)
+
+    def attention_bytes(self, length: int) -> int:
+        """The attention scores of one input of this padded length."""
+        ours = isinstance(self.decoder, Transformer) and self.decoder.shape.heads
+        return 12 * (ours or _UNKNOWN_HEADS) * length**2
+
+    @property
+    def resident_bytes(self) -> float:
+        return memory.RUNTIME_BYTES + size_in_bytes(self.params)
+
+
+def from_flax(
+    decoder: Decoder,
+    params: PyTree,
+    tokenizer: Tokenizer | tokenizers.Tokenizer | str | os.PathLike[str],
+    *,
+    prefix: str = "",
+    chat: bool = False,
+    has_encoder: bool = False,
+    max_positions: int | None = None,
+    **reading: Unpack[ReadingKeywords],
+) -> Model:
+    """A model for every text-level call, from a decoder of your own.
+
+    Args:
+        decoder: Its input is a `Prompt`: `ids` [S], padded on the right, and their `length`.
+        params: Its parameters.
+        tokenizer: A `tokenizers.Tokenizer`, the path of a tokenizer.json or of its folder, or
+            another model's `tokenizer`. The last two bring their chat template.
+        prefix: Text put before each input.
+        chat: Whether to wrap each input in the chat template.
+        has_encoder: Whether an output is a text of its own, and not the rest of the prompt.
+        max_positions: The most tokens that a prompt and its output may have together.
+        **reading: See `load`.
+    """
+    if not isinstance(tokenizer, Tokenizer):
+        tokenizer = _wrap(tokenizer)
+    check_segment(prefix, "the prefix")
+    how = Reading.of(reading)
+    return FlaxModel(
+        decoder, params, prefix, chat, tokenizer, None, how, has_encoder, max_positions
+    )
+
+
+def _wrap(given: Any) -> Tokenizer:
+    if isinstance(given, tokenizers.Tokenizer):
+        return Tokenizer(JsonPieces(json.loads(given.to_str())), {})
+    if not isinstance(given, str | os.PathLike):
+        raise ValueError(f"a {type(given).__name__} is no tokenizers.Tokenizer, and no path of one")
+    path = Path(given).expanduser()
+    if path.is_dir():
+        return Checkpoint(path, None).tokenizer()
+    return Checkpoint(path.parent, None).tokenizer(path.name)

@@ -1,0 +1,72 @@
+"""Dataclass fields that describe and check themselves. The command makes its flags from them."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any, Self
+
+
+def described(
+    kind: type,
+    description: str,
+    least: float | None = None,
+    most: float | None = None,
+    above: float | None = None,
+) -> dict[str, object]:
+    """The metadata of an option. As a flag, a `list` has commas and a `tuple` may be repeated."""
+    bounds = {"at least": least, "above": above, "at most": most}
+    bounds = {word: bound for word, bound in bounds.items() if bound is not None}
+    return {"kind": kind, "description": description, "bounds": bounds}
+
+
+def option(
+    default: object,
+    kind: type,
+    description: str,
+    least: float | None = None,
+    most: float | None = None,
+    above: float | None = None,
+) -> Any:
+    """A field of this `kind`, within the bounds. None is allowed where it is the default."""
+    metadata = described(kind, description, least, most, above)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclasses.dataclass(frozen=True)
+class Checked:
+    """Fields made by `option`, each checked on construction."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, kind = getattr(self, field.name), field.metadata["kind"]
+            if kind not in (int, float) or (value is None and field.default is None):
+                continue
+            bounds = field.metadata["bounds"]
+            if not (
+                isinstance(value, numbers.Integral if kind is int else numbers.Real)
+                and math.isfinite(value)
+                and bounds.get("at least", value) <= value <= bounds.get("at most", value)
+                and value > bounds.get("above", -math.inf)
+            ):
+                limits = " and ".join(f"{word} {bound:,}" for word, bound in bounds.items())
+                noun = "a whole number" if kind is int else "a finite number"
+                raise ValueError(
+                    f"{field.name} must be {noun} {limits}".strip() + f"; got {value!r}"
+                )
+            object.__setattr__(self, field.name, kind(value))
+
+    @classmethod
+    def of(cls, given: Mapping[str, object]) -> Self:
+        """The options from keyword arguments, refusing any name that is not one of them."""
+        for name in given.keys() - set(cls.names()):
+            close = "".join(
+                f"; did you mean {n}?" for n in difflib.get_close_matches(name, cls.names(), 1)
+            )
+            raise TypeError(f"there is no option {name} here{close}")
+        return cls(**given)
+
+    @classmethod
+    def names(cls) -> tuple[str, ...]:
+        return tuple(field.name for field in dataclasses.fields(cls))

@@ -1,0 +1,28 @@
+"""For each model family: its config as a Transformer, and where each parameter is stored."""
+
+from collections.abc import Callable, Container
+
+from cpsbs_jax.models.families import gpt2, llama, t5
+from cpsbs_jax.models.stored import Config, Sources, Unsupported, refuse
+from cpsbs_jax.models.transformer import Transformer
+
+_FAMILIES: dict[str, Callable[[Config, Container[str]], tuple[Transformer, Sources]]] = {
+    "t5": t5.describe,
+    "gpt2": gpt2.describe,
+    "llama": llama.describe,
+    "qwen2": llama.describe,
+}
+
+
+def describe(config: Config, stored: Container[str]) -> tuple[Transformer, Sources]:
+    """The decoder for a Hugging Face config, given the names of the checkpoint's tensors."""
+    kind = config.get("model_type")
+    if kind not in _FAMILIES:
+        raise Unsupported(
+            f"model_type {kind!r} is not implemented; these are: {', '.join(_FAMILIES)}"
+        )
+    refuse(config, quantization_config=(), pruned_heads=({},))
+    try:
+        return _FAMILIES[kind](config, stored)
+    except KeyError as missing:
+        raise ValueError(f"the checkpoint's config.json lacks {missing}") from None

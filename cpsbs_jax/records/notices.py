@@ -1,0 +1,70 @@
+"""The warnings that records carry, summed up so that each kind is said once."""
+
+from collections.abc import Iterable
+from typing import Any
+
+WARNINGS = {
+    "one_repeat": "one repeat gives no standard error and no interval; raise repeats",
+    "no_spread": "all repeats agree, which is no proof that it is exact, so there is no interval",
+    "partly_no_spread": "some lines' repeats all agree, so the mean's interval may be too narrow",
+    "uneven_weights": "a few weights dominate or are missing, so the error bar is likely too small",
+    "unusable_weights": "the weights should sum to about 1 and are off a hundredfold or more, so "
+    "they are unusable; use the method pivotal",
+    "target_missed": "the interval is not within target_error; see max_repeats",
+    "blank_reference": "the reference is blank, so the metric means little",
+    "decomposed_reference": "a reference has decomposed accents, which score lower; convert to NFC",
+    "unspaced_script": "the text has no spaces between words, so a metric on words is an exact "
+    "match in effect; for BLEU give --tokenize=zh or char, or else use chrf",
+    "hidden_tokens": "an output has a token that writes nothing, such as <unk>, so its text "
+    "lacks what the model meant there",
+}
+
+
+class LineWarnings:
+    """For each kind of warning, its first message and the lines that it is about."""
+
+    def __init__(self) -> None:
+        self._kinds: dict[str, tuple[str, dict[int, None]]] = {}
+
+    def add(self, line: int, message: str, kind: str | None = None) -> None:
+        self._kinds.setdefault(kind or message, (message, {}))[1][line] = None
+
+    def messages(self) -> list[str]:
+        messages = []
+        for message, lines in self._kinds.values():
+            more = f" and {len(lines) - 1} more" if len(lines) > 1 else ""
+            messages.append(f"{message} (line {next(iter(lines))}{more})")
+        return messages
+
+
+class Notices:
+    """Counts what deserves a warning over a whole run's records, of any kind."""
+
+    def __init__(self, records: Iterable[object] = ()):
+        self._unfinished = 0
+        self._lines = LineWarnings()
+        self._last_run: tuple = ()
+        self._dropped_mass = 0.0
+        for record in records:
+            self.add(record)
+
+    def add(self, record: Any) -> None:
+        method = getattr(record, "method", None)
+        run = record.line, method, getattr(record, "repeat", None)
+        if run != self._last_run:  # a run's estimators and metrics all count the same sequences
+            cut = sum(not h.finished for h in getattr(record, "hypotheses", ()))
+            self._unfinished += getattr(record, "unfinished", cut)
+        self._last_run = run
+        self._dropped_mass = max(self._dropped_mass, getattr(record, "dropped_mass", None) or 0)
+        for code in getattr(record, "warnings", ()):
+            message = WARNINGS.get(code, code)
+            self._lines.add(record.line, f"{method}: {message}" if method else message)
+
+    def messages(self) -> list[str]:
+        messages = []
+        if self._unfinished:
+            messages.append(f"{self._unfinished} sequences were cut at the limit of max_new_tokens")
+        if self._dropped_mass:
+            share = f"up to {self._dropped_mass:.2%} of an input's probability"
+            messages.append(f"keep_mass dropped {share}, so the weights are biased")
+        return messages + self._lines.messages()

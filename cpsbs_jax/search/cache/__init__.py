@@ -1,0 +1,1 @@
+"""A Flax decoder's cache, kept once for each distinct live prefix."""

@@ -1,0 +1,1 @@
+"""The distribution that is sampled: temperature, truncation and stops."""

@@ -1,0 +1,75 @@
+"""The distribution that is sampled: the model, tempered, and truncated or stopped if asked."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jax.typing import ArrayLike
+
+from cpsbs_jax.arrays import largest, nucleus_floor
+
+
+class Target(struct.PyTreeNode):
+    """p(token) ∝ exp(logit/temperature), then each truncation in turn, renormalised.
+
+    A truncation keeps the most probable token, and every tie with the last one that it keeps.
+    `stop` [states, V] is an automaton over tokens that starts in state 0; a sequence ends, as it
+    does at an end token, on reaching state −1.
+    """
+
+    temperature: Array | float = 1.0
+    top_k: int | None = struct.field(pytree_node=False, default=None)
+    top_p: Array | float | None = None
+    min_p: Array | float | None = None
+    epsilon: Array | float | None = None
+    stop: ArrayLike | None = None
+
+    def log_probs(self, logits: Array) -> tuple[Array, Array]:
+        """Log-probabilities [V], and c: a kept token's under the model is temperature·log p + c.
+
+        Logits that are all −inf are a dead end: every log-probability is −inf, and so is c.
+        """
+        logits = logits.astype(jnp.float32)
+        peak = jax.lax.stop_gradient(logits.max())
+        gaps = logits - peak
+        scaled = gaps / self.temperature
+        if self.top_k is not None and self.top_k < logits.size:
+            scaled = jnp.where(scaled >= largest(scaled, self.top_k)[0][-1], scaled, -jnp.inf)
+        if self.top_p is not None:
+            mass = jnp.exp(scaled)
+            scaled = jnp.where(mass >= nucleus_floor(mass, self.top_p), scaled, -jnp.inf)
+        if self.min_p is not None:
+            scaled = jnp.where(scaled >= jnp.log(self.min_p), scaled, -jnp.inf)
+        if self.epsilon is not None:
+            floor = jnp.minimum(jnp.log(self.epsilon) + _log_norm(scaled), 0)
+            scaled = jnp.where(scaled >= floor, scaled, -jnp.inf)
+        log_norm = _log_norm(scaled)
+        offset = self.temperature * log_norm - jnp.log(jnp.exp(gaps).sum())
+        # A truncation's comparisons would hide a NaN logit.
+        void = jnp.where(peak == -jnp.inf, -jnp.inf, jnp.nan).astype(jnp.float32)
+        log_probs = jnp.where(jnp.isnan(offset), void, scaled - log_norm)
+        return log_probs.astype(jnp.float32), jnp.where(jnp.isnan(offset), void, offset)
+
+    def follow(self, state: Array, token: Array) -> tuple[Array, Array]:
+        """Whether `token` stops a prefix in `state`, and the state after it. Both broadcast."""
+        if self.stop is None:
+            return jnp.zeros(jnp.broadcast_shapes(state.shape, token.shape), bool), state
+        state = jnp.asarray(self.stop)[state, token]
+        return state < 0, state
+
+
+@jax.custom_jvp
+def _log_norm(gaps: Array) -> Array:
+    """log Σ exp(gaps [V]) for gaps whose maximum is 0.
+
+    Summing the other terms apart keeps 1 − p of the top token where p itself rounds to 1.
+    """
+    mass = jnp.exp(gaps)
+    top = jnp.floor(mass)
+    return jnp.log1p((mass - top).sum() + (top.sum() - 1))
+
+
+@_log_norm.defjvp
+def _log_norm_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    log_norm = _log_norm(*primals)
+    return log_norm, (jnp.exp(primals[0] - log_norm) * tangents[0]).sum()

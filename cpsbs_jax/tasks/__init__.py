@@ -1,0 +1,1 @@
+"""The user's tasks, on any back end. Each is a job: checked first, and then run."""

@@ -1,0 +1,77 @@
+"""References, and warnings about text that a model would not read as its user meant it."""
+
+from collections.abc import Sequence
+
+from cpsbs_jax.backends.model import Encoded, Model, Source
+from cpsbs_jax.records.notices import LineWarnings
+from cpsbs_jax.text.lines import check_segment
+from cpsbs_jax.text.metrics import is_unspaced
+
+References = Sequence[str | Sequence[str]]
+
+
+def references_by_line(references: References | None, lines: int) -> list[list[str]]:
+    """Each line's non-blank references, from one string or one list for each line."""
+    if references is None:
+        return [[] for _ in range(lines)]
+    if isinstance(references, str) or len(references) != lines:
+        count = 1 if isinstance(references, str) else len(references)
+        raise ValueError(f"there are {lines} sources but {count} references; give one entry each")
+    lists = [[entry] if isinstance(entry, str) else list(entry) for entry in references]
+    for line, entry in enumerate(lists, 1):
+        for reference in entry:
+            check_segment(reference, f"reference {line}")
+    return [[reference for reference in entry if reference.strip()] for entry in lists]
+
+
+class InputWarnings(LineWarnings):
+    def __init__(self, model: Model):
+        super().__init__()
+        self._model = model
+
+    def of_source(self, line: int, source: Source, ids: Encoded) -> None:
+        model = self._model
+        if not isinstance(source, str) or not isinstance(ids, list) or not ids:
+            return
+        self._lacking(line, "a source", model.prefix + source, ids)
+        allowed = model.reading.control_tokens
+        for where, text, stays_text in (
+            ("prefix", model.prefix, allowed is None),
+            ("input", source, allowed != "input"),
+        ):
+            if stays_text and (control := model.tokenizer.first_control(text)):
+                advice = f"--control_tokens={where} reads it as the control token"
+                self.add(line, f"{control} in the {where} is spelled out as text; {advice}", where)
+
+    def of_target(self, line: int, source: Source, target: Source, ids: list[int]) -> None:
+        if not isinstance(target, str):
+            return
+        self._lacking(line, "a target", target, ids)
+        if self._model.continues_prompt and not self._model.chat and isinstance(source, str):
+            before, after = source[-1:], target[:1]
+            ends_word = before.isalnum() or (before and before in ".,:;?!")
+            if ends_word and after.isalnum() and not is_unspaced([before, after]):
+                joined = source.split()[-1][-20:] + target.split()[0][:20]
+                advice = "begin the target with one if that is not meant"
+                self.add(
+                    line,
+                    f"a prompt and its target are joined with no space, as {joined!r}; {advice}",
+                    "joined",
+                )
+
+    def _lacking(self, line: int, what: str, text: str, ids: list[int]) -> None:
+        tokenizer = self._model.tokenizer
+        if tokenizer.pieces.unknown_id in ids and (lacked := tokenizer.first_unknown(text)):
+            message = (
+                f"{what} has {lacked[:40]!r}, which the vocabulary lacks, so it reads as unknown"
+            )
+            self.add(line, message, what)
+
+
+def source_warnings(
+    model: Model, sources: Sequence[Source], inputs: Sequence[Encoded]
+) -> list[str]:
+    found = InputWarnings(model)
+    for line, (source, ids) in enumerate(zip(sources, inputs, strict=True), 1):
+        found.of_source(line, source, ids)
+    return found.messages()

@@ -1,0 +1,94 @@
+"""From samples to the output with the least Bayes risk."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from cpsbs_jax.estimators.weighted import weights_are_unusable
+from cpsbs_jax.options import MbrOptions
+from cpsbs_jax.records.kinds import Decision, Sample
+from cpsbs_jax.rerank.mbr import expected_utilities
+from cpsbs_jax.text.metrics import is_unspaced, splits_at_spaces
+
+
+@dataclasses.dataclass(frozen=True)
+class Deciding:
+    """`candidates(skip)` gives samples line by line, after the first `skip` lines."""
+
+    candidates: Callable[[int], Iterable[Iterable[Sample]]]
+    pools: dict[int, list[Sample]]
+    options: MbrOptions
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    records_per_input = 1
+
+    @classmethod
+    def of_saved(
+        cls, lines: Sequence[list[Sample]], others: Iterable[Sample] | None, options: MbrOptions
+    ) -> "Deciding":
+        wanted = [(samples[0].line, samples[0].source) for samples in lines]
+        return cls(lambda skip: lines[skip:], match_references(wanted, others), options)
+
+    def __call__(self, skip: int = 0) -> Iterator[list[Decision]]:
+        every = itertools.chain.from_iterable(self.candidates(skip))
+        for line, group in itertools.groupby(every, lambda sample: sample.line):
+            samples = list(group)
+            yield [decide(samples, self.pools.get(line, samples), self.options)]
+
+
+def by_line(samples: Iterable[Sample]) -> list[list[Sample]]:
+    """Each line's samples, in the order of the lines."""
+    lines: dict[int, list[Sample]] = {}
+    for sample in samples:
+        lines.setdefault(sample.line, []).append(sample)
+        if sample.source != lines[sample.line][0].source:
+            raise ValueError(f"the samples of line {sample.line} are for different sources")
+    return [lines[line] for line in sorted(lines)]
+
+
+def match_references(
+    lines: Iterable[tuple[int, str]], pseudo_references: Iterable[Sample] | None
+) -> dict[int, list[Sample]]:
+    """The pseudo-references of each (line, source), once they are known to be for that source."""
+    if pseudo_references is None:
+        return {}
+    found = {samples[0].line: samples for samples in by_line(pseudo_references)}
+    for line, source in lines:
+        if line not in found or found[line][0].source != source:
+            raise ValueError(f"the pseudo-references have no line {line} with the same source")
+    return found
+
+
+def decide(samples: list[Sample], references: list[Sample], options: MbrOptions) -> Decision:
+    """The minimum Bayes risk choice for one line. Ties go to the more probable candidate."""
+    line, source = samples[0].line, samples[0].source
+    hypotheses = sorted((h for s in samples for h in s.hypotheses), key=lambda h: -h.log_prob)
+    pool = [h for sample in references for h in sample.hypotheses]
+    if not hypotheses or not pool:
+        return Decision(line, "", None, [])
+    if len({h.log_weight is None for h in pool}) > 1:
+        raise ValueError(f"line {line} mixes the results of a search with weighted samples")
+    if pool[0].log_weight is None:
+        # A search has no weights: each distinct result counts once, by its probability.
+        pool = list({tuple(h.tokens): h for h in pool}.values())
+    log_weights = [h.log_prob if h.log_weight is None else h.log_weight for h in pool]
+    candidates = list(dict.fromkeys(h.text for h in hypotheses))
+    utilities = expected_utilities(
+        candidates, [h.text for h in pool], log_weights, options.utility, options.tokenize, source
+    )
+    ranked = sorted(zip(candidates, utilities.tolist(), strict=True), key=lambda pair: -pair[1])
+    top = [{"text": text, "expected_utility": value} for text, value in ranked[: options.top]]
+    weighted, on_words = (
+        pool[0].log_weight is not None,
+        splits_at_spaces(options.utility, options.tokenize),
+    )
+    # The mean total over the runs, as one row of weights.
+    mean_weights = np.array([log_weights]) - np.log(len(references))
+    warnings = {
+        "unusable_weights": weighted and weights_are_unusable(mean_weights),
+        "unspaced_script": on_words and is_unspaced([ranked[0][0]]),
+        "hidden_tokens": any("hidden_tokens" in sample.warnings for sample in samples),
+    }
+    codes = [code for code, applies in warnings.items() if applies]
+    return Decision(line, *ranked[0], top, sum(not h.finished for h in hypotheses), codes)

@@ -1,0 +1,78 @@
+"""A checkpoint's chat template, rendered in Jinja's sandbox with what transformers offers it."""
+
+import datetime
+import functools
+import json
+from typing import Any, ClassVar
+
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+Message = dict[str, str]  # with `role` and `content`
+
+
+class ChatTemplate:
+    """`config` is tokenizer_config.json, with `chat_template`."""
+
+    def __init__(self, config: dict[str, Any]):
+        source = config.get("chat_template")
+        if isinstance(source, list):
+            source = {entry["name"]: entry["template"] for entry in source}
+        self.source: str = (source.get("default") if isinstance(source, dict) else source) or ""
+        self._token_names = {
+            name: value["content"] if isinstance(value, dict) else value
+            for name, value in config.items()
+            if name.endswith("_token") and value
+        }
+
+    @property
+    def prints_date(self) -> bool:
+        return "strftime_now" in self.source
+
+    def render(self, messages: list[Message], date: datetime.datetime, opens: bool = True) -> str:
+        """The messages, followed by the opening of an answer if `opens`."""
+        if not self.source:
+            raise ValueError("the checkpoint has no chat template")
+        try:
+            return self._template.render(
+                self._token_names,
+                messages=messages,
+                add_generation_prompt=opens,
+                tools=None,
+                documents=None,
+                raise_exception=_refuse,
+                strftime_now=date.strftime,
+            )
+        except Exception as error:  # a template is a program, and can raise anything
+            raise ValueError(f"the checkpoint's chat template failed: {error}") from None
+
+    @functools.cached_property
+    def _template(self) -> Template:
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=["jinja2.ext.loopcontrols", _Generation],
+        )
+        sandbox.filters["tojson"] = _to_json
+        return sandbox.from_string(self.source)
+
+
+class _Generation(Extension):
+    """{% generation %} marks an answer for training masks, and changes no text."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        parser.stream.skip()
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _refuse(reason: str) -> None:
+    raise TemplateError(reason)
