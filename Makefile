@@ -3,7 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 PYTEST = $(VENV)/bin/python -m pytest -q
 
-.PHONY: demo test test-slow lint
+# Lets you choose PyTorch's build, as in TORCH=torch==2.13.0.
+TORCH ?= torch
+
+.PHONY: demo test test-all test-slow lint
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/cpsbs estimate --input=examples/demo.en --references=examples/demo.fr \
@@ -11,6 +14,9 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.tools
 	$(PYTEST) -n auto --maxprocesses=4 --dist=loadfile --quick-compile $(ARGS)
+
+test-all: $(VENV)/.torch
+	$(PYTEST) -n 2 --dist=loadfile --quick-compile -m '' $(ARGS)
 
 test-slow: $(VENV)/.tools
 	$(PYTEST) -m slow $(ARGS)
@@ -27,4 +33,9 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.tools: $(VENV)/.installed
 	$(VENV)/bin/python -m pip install -q --no-compile -e '.[test,lint]'
+	touch $@
+
+$(VENV)/.torch: $(VENV)/.tools
+	$(VENV)/bin/python -m pip install -q --no-compile '$(TORCH)'
+	$(VENV)/bin/python -m pip install -q --no-compile -e '.[transformers]'
 	touch $@

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from benchmarks import agreement, commands, decoding, parts, profile
+from benchmarks import agreement, commands, decoding, memory, parts, profile, tuning
 from benchmarks.measuring import hardware, in_fresh_process, markdown
 from benchmarks.settings import Settings
 from cpsbs_jax.cli import flags, process
@@ -14,7 +14,8 @@ BENCHMARKS = {
     "selection": parts.selection,
     "utilities": parts.utilities,
     "scaling": commands.scaling,
-    "memory": commands.memory,
+    "memory": memory.run,
+    "tuning": tuning.run,
     "agreement": agreement.run,
 }
 

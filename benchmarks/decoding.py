@@ -27,7 +27,7 @@ def run(settings: Settings) -> list[Row]:
             folder = tiny.write_checkpoint(Path(scratch), **T5_SMALL)
             texts, names = (
                 tiny.pairs(settings.rows)[0],
-                [s for s in settings.systems if s not in PEERS],
+                [s for s in settings.systems if s not in PEERS and "@" not in s],
             )
         else:
             folder = Checkpoint.find(settings.model).folder

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -48,11 +49,18 @@ def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
 def command(*arguments: str, **environment: str) -> Row:
     """The seconds and the peak memory of one `cpsbs` command."""
     start, line = time.perf_counter(), [sys.executable, "-m", "cpsbs_jax", *arguments]
-    run = subprocess.Popen(line, stdout=subprocess.DEVNULL, env=os.environ | environment)
-    _, status, usage = os.wait4(run.pid, 0)
-    if status:
-        raise ValueError(f"cpsbs {' '.join(arguments)} failed")
-    return {"seconds": time.perf_counter() - start, "peak GB": gigabytes(usage)}
+    with tempfile.TemporaryFile("w+") as errors:
+        run = subprocess.Popen(
+            line, stdout=subprocess.DEVNULL, stderr=errors, env=os.environ | environment
+        )
+        _, status, usage = os.wait4(run.pid, 0)
+        errors.seek(0)
+        message = errors.read()
+    refused = "limit (memory_gb)" in message
+    if status and not refused:
+        raise ValueError(f"cpsbs {' '.join(arguments)} failed: {message[-300:]}")
+    used: Row = {"seconds": time.perf_counter() - start, "peak GB": gigabytes(usage)}
+    return used | ({"refused": "yes"} if refused else {})
 
 
 def markdown(rows: Sequence[Row]) -> str:

@@ -26,7 +26,7 @@ def run(settings: Settings) -> list[Row]:
         in_fresh_process(_trace, method, folder, k, settings)
         for k in map(int, settings.ks)
         for method in settings.systems
-        if method not in PEERS
+        if method not in PEERS and "@" not in method
     ]
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from cpsbs_jax.backends.loading import DEFAULT_MODEL
 from cpsbs_jax.checked import Checked, option
-from cpsbs_jax.text.lines import read_segments
+from cpsbs_jax.text.lines import read_parallel, read_segments
 
-OURS = ("beam", "cpsbs", "calibrated", "pivotal")
+OURS = ("beam", "cpsbs", "calibrated", "pivotal", "pivotal@transformers")
 PEERS = ("transformers", "ctranslate2")
 
 
@@ -22,6 +22,7 @@ class Settings(Checked):
         OURS + PEERS, list, "decoding, profile: our methods, and the peers."
     )
     ks: Sequence[str] = option(("10", "50"), list, "decoding, profile, selection: the widths.")
+    only: Sequence[str] = option((), list, "Run only the jobs whose names hold one of these.")
     rows: int = option(300, int, "decoding, profile: sentences × K.", 1)
     steps: int = option(32, int, "decoding, profile: the fixed number of steps.", 1)
 
@@ -29,3 +30,10 @@ class Settings(Checked):
         if not getattr(self, name):
             raise ValueError(f"this benchmark needs --{name}")
         return [line for line in read_segments(getattr(self, name)) if line.strip()][:count]
+
+    def pairs(self, words: range) -> list[tuple[str, str]]:
+        """Each source with so many words, and its reference."""
+        if not (self.input and self.references):
+            raise ValueError("this benchmark needs --input and --references")
+        every = zip(*read_parallel([self.input, self.references]), strict=True)
+        return [pair for pair in every if len(pair[0].split()) in words and pair[1].strip()]

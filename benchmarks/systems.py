@@ -1,5 +1,6 @@
 """Each system as one function from sentences to its K results for each, best first."""
 
+import copy
 import dataclasses
 import tempfile
 import warnings
@@ -8,7 +9,7 @@ from typing import Any
 
 from benchmarks.measuring import in_fresh_process, threads
 from benchmarks.settings import PEERS
-from cpsbs_jax import load, sample
+from cpsbs_jax import Model, load, sample
 from cpsbs_jax.backends.loading import DEFAULT_PREFIX
 
 TEMPERATURE, MAX_TOKENS = 0.3, 256
@@ -26,16 +27,29 @@ def build(system: str, folder: str, length_penalty: float = 0.0) -> Translate:
         raise ValueError(f"{error}; install the peers extra, or leave {system} out") from None
 
 
-def _ours(method: str, folder: str, length_penalty: float) -> Translate:
-    warnings.filterwarnings("ignore", "[0-9]+ sequences were cut")
-    model = load(folder, prefix=DEFAULT_PREFIX)
-    endless = dataclasses.replace(model, decoder=dataclasses.replace(model.decoder, eos_ids=()))
-    options = {"length_penalty": length_penalty} if length_penalty else {"temperature": TEMPERATURE}
+def _without_end_token(model: Any) -> Model:
+    if model.backend == "flax":
+        return dataclasses.replace(model, decoder=dataclasses.replace(model.decoder, eos_ids=()))
+    module = copy.copy(model.module)
+    module.generation_config = copy.deepcopy(module.generation_config)
+    module.generation_config.eos_token_id = []
+    return dataclasses.replace(model, module=module)
+
+
+def _ours(system: str, folder: str, length_penalty: float) -> Translate:
+    """`system` is a method, or METHOD@transformers for that back end."""
+    warnings.simplefilter("ignore", UserWarning)
+    method, _, backend = system.partition("@")
+    model = load(folder, prefix=DEFAULT_PREFIX, backend="transformers" if backend else "flax")
+    endless = _without_end_token(model)
+    options: dict[str, Any] = {"temperature": TEMPERATURE}
+    if length_penalty:
+        options = {"length_penalty": length_penalty}
 
     def translate(
         texts: list[str], k: int, batch: int | None, steps: int | None
     ) -> list[list[str]]:
-        sizes = {"k": k, "batch_size": batch, "max_new_tokens": steps or MAX_TOKENS}
+        sizes: dict[str, Any] = {"k": k, "batch_size": batch, "max_new_tokens": steps or MAX_TOKENS}
         samples = sample(endless if steps else model, texts, method=method, **sizes, **options)
         return [
             [h.text for h in sorted(s.hypotheses, key=lambda h: -(h.score or 0))] for s in samples

@@ -112,6 +112,10 @@ class Strategy(struct.PyTreeNode):
         """Figures about a whole run, for `Beams.report`."""
         return {}
 
+    def report_slots(self, state: PyTree) -> dict[str, Array]:
+        """Figures [K, ...] about each slot. `Beams.report` has them in the results' order."""
+        return {}
+
 
 def strategy_option(default: object, metadata: dict[str, object], static: bool = False) -> Any:
     """A strategy's field that is also a flag and a keyword; `metadata` is from `described`."""

@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import jax
 import pytest
@@ -7,6 +8,7 @@ import pytest
 import cpsbs_jax
 from cpsbs_jax.cli import main, process
 from experiments import tiny
+from tests.engines import engine  # noqa: F401
 
 
 def pytest_addoption(parser):
@@ -59,4 +61,10 @@ def cpsbs(tmp_path, monkeypatch, capfd):
         status = process.exit_status(lambda: main.dispatch(list(map(str, arguments))))
         return status, *capfd.readouterr()
 
-    return run
+    path, modules = list(sys.path), set(sys.modules)
+    yield run
+    # A user's modules are named alike from test to test.
+    sys.path[:] = path
+    for name in set(sys.modules) - modules:
+        if str(tmp_path) in (getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""):
+            del sys.modules[name]

@@ -12,12 +12,12 @@ from tests.toys import PARAMS, SAMPLERS, STRATEGIES, TOY, K, run, sequences
 
 
 @pytest.fixture(params=STRATEGIES)
-def strategy(request):
+def strategy(request, engine):
     return STRATEGIES[request.param](K)
 
 
 @pytest.fixture(params=SAMPLERS)
-def sampler(request):
+def sampler(request, engine):
     return SAMPLERS[request.param](K)
 
 
@@ -40,9 +40,10 @@ def test_results_are_whole_sequences_with_their_own_log_probs(strategy, temperat
 
 
 @pytest.mark.core
-def test_jit_cannot_take_one_strategy_for_another(strategy):
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_jit_cannot_take_one_strategy_for_another(name):
     structures = [jax.tree.structure(kind(K)) for kind in STRATEGIES.values()]
-    assert structures.count(jax.tree.structure(strategy)) == 1
+    assert structures.count(jax.tree.structure(STRATEGIES[name](K))) == 1
 
 
 def test_log_probs_equal_teacher_forcing(strategy):
@@ -77,6 +78,18 @@ def test_no_two_results_differ_only_after_their_end(strategy):
         assert all(len(set(results)) == K for results in sequences(beams))
 
 
+def test_a_prefix_with_no_possible_token_is_a_dead_end(strategy):
+    params = PARAMS.copy()
+    params[3] = -np.inf  # after the token 2
+    beams, exact = run(strategy, params), TOY.enumerate(PARAMS)
+    living = {y: x for y, x in exact.items() if y[0] != 2}
+    assert not beams.failed.any() and {y for ys in sequences(beams) for y in ys} <= set(living)
+    if strategy.weighted:
+        assert_mean(np.exp(beams.log_weight).sum(axis=1), np.exp(list(living.values())).sum())
+    nothing = run(strategy, np.full_like(PARAMS, -np.inf))
+    assert not nothing.failed.any() and not nothing.valid.any()
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_bad_logits_fail_the_run(strategy, bad):
     params = PARAMS.copy()
@@ -86,7 +99,9 @@ def test_bad_logits_fail_the_run(strategy, bad):
     assert beams.failed.all() and np.isnan(beams.log_prob).all()
 
 
-def test_k_of_one_inside_the_users_jit_and_vmap(strategy):
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_k_of_one_inside_the_users_jit_and_vmap(name):
+    strategy = STRATEGIES[name](K)
     one, temperatures = strategy.replace(k=1), np.float32([0.5, 1.0])
 
     def at(temperature):

@@ -36,14 +36,14 @@ def chances_of_sets(runs):
 
 
 @peaked_and_flat
-def test_cpsbs_sets_follow_the_design_and_a_wrong_sampler_does_not(temperature):
+def test_cpsbs_sets_follow_the_design_and_a_wrong_sampler_does_not(temperature, engine):
     design = chances_of_sets(exact.every_run(TOY.enumerate(SMALL, temperature), K))
     assert chi_square_p(final_sets(run(CPSBS(K), SMALL, temperature)), design) > LEVEL
     assert chi_square_p(final_sets(run(StochasticBeam(K), SMALL, temperature)), design) < LEVEL
 
 
 @peaked_and_flat
-def test_the_exact_expectation_of_the_loops_ht_weights_is_the_truth(temperature):
+def test_the_exact_expectation_of_the_loops_ht_weights_is_the_truth(temperature, engine):
     log_probs = TOY.enumerate(SMALL, temperature)
     runs = exact.every_run(log_probs, K)
     for tokens, log_prob in log_probs.items():
@@ -59,7 +59,7 @@ def test_the_exact_expectation_of_the_loops_ht_weights_is_the_truth(temperature)
         assert np.abs(np.array(options) - log_weight).max(axis=1).min() < 1e-4
 
 
-def test_the_normalized_estimate_is_biased_as_labelled():
+def test_the_normalized_estimate_is_biased_as_labelled(engine):
     log_probs = TOY.enumerate(SMALL, 2.0)
     expected = 0
     for chance, results in exact.every_run(log_probs, K):
@@ -73,7 +73,7 @@ def test_the_normalized_estimate_is_biased_as_labelled():
 
 
 @peaked_and_flat
-def test_inclusion_estimates_have_the_exact_mean(temperature):
+def test_inclusion_estimates_have_the_exact_mean(temperature, engine):
     log_probs = TOY.enumerate(SMALL, temperature)
     runs, tokens = exact.every_run(log_probs, K), exact.padded(list(log_probs), 3)
     truth = np.array([exact.inclusion(runs, y) for y in log_probs])
@@ -88,7 +88,7 @@ def test_inclusion_estimates_have_the_exact_mean(temperature):
 
 
 @peaked_and_flat
-def test_hindsight_runs_follow_identity_15(temperature):
+def test_hindsight_runs_follow_identity_15(temperature, engine):
     log_probs = TOY.enumerate(SMALL, temperature)
     forced = min(log_probs, key=log_probs.get)
     runs = [(c / r[forced], r) for c, r in exact.every_run(log_probs, K) if forced in r]
@@ -99,7 +99,7 @@ def test_hindsight_runs_follow_identity_15(temperature):
 
 
 @pytest.mark.optimised
-def test_hindsight_with_its_forced_item_in_the_tail():
+def test_hindsight_with_its_forced_item_in_the_tail(engine):
     log_probs = np.asarray(jax.nn.log_softmax(WIDE_PARAMS[0]), np.float64)
     forced, log_weights = int(log_probs.argmin()), log_probs - np.log1p(-np.exp(log_probs))
     beams = run(
@@ -116,7 +116,7 @@ def test_hindsight_with_its_forced_item_in_the_tail():
 
 @pytest.mark.parametrize("weight_temperature", [0.5, 2.0])
 @pytest.mark.optimised
-def test_the_loops_inclusion_is_exact_for_likely_and_unlikely_tokens(weight_temperature):
+def test_the_loops_inclusion_is_exact_for_likely_and_unlikely_tokens(weight_temperature, engine):
     p = np.concatenate([[0.3, 0.1, 0.03, 0.0157, 0.0155], np.linspace(1, 2, 145)])
     p[5:] *= (1 - p[:5].sum()) / p[5:].sum()
     params = np.broadcast_to(np.log(p), (151, 150)).astype(np.float32)
@@ -129,7 +129,7 @@ def test_the_loops_inclusion_is_exact_for_likely_and_unlikely_tokens(weight_temp
 
 @pytest.mark.parametrize("method", ["cpsbs", "calibrated", "pivotal"])
 @pytest.mark.optimised
-def test_weights_are_unbiased_with_most_mass_in_the_tail(method):
+def test_weights_are_unbiased_with_most_mass_in_the_tail(method, engine):
     log_probs = WIDE.enumerate(WIDE_PARAMS)
     p, tokens = np.exp(list(log_probs.values())), exact.padded(list(log_probs), 2)
     beams = run(SAMPLERS[method](2), WIDE_PARAMS, 1.0, WIDE)
@@ -146,7 +146,7 @@ def test_weights_are_unbiased_with_most_mass_in_the_tail(method):
 
 
 @peaked_and_flat
-def test_sbs_is_sequential_sampling_without_replacement(temperature):
+def test_sbs_is_sequential_sampling_without_replacement(temperature, engine):
     p = {y: np.exp(x) for y, x in TOY.enumerate(SMALL, temperature).items()}
     design = defaultdict(float)
     for a, b, c in itertools.permutations(p, 3):
@@ -156,7 +156,7 @@ def test_sbs_is_sequential_sampling_without_replacement(temperature):
 
 
 @pytest.mark.parametrize("temperature", [0.1, 0.4, 2.0])
-def test_sum_and_sample_is_a_beam_and_one_exact_draw_from_the_rest(temperature):
+def test_sum_and_sample_is_a_beam_and_one_exact_draw_from_the_rest(temperature, engine):
     log_probs = TOY.enumerate(PARAMS, temperature)
     beam = set(toys.plain_beam_search(log_probs, K - 1))
     rest = {y: np.exp(x) for y, x in log_probs.items() if y not in beam}
@@ -170,14 +170,14 @@ def test_sum_and_sample_is_a_beam_and_one_exact_draw_from_the_rest(temperature):
 
 
 @peaked_and_flat
-def test_annealed_cpsbs_is_beam_search(temperature):
+def test_annealed_cpsbs_is_beam_search(temperature, engine):
     beam = toys.plain_beam_search(TOY.enumerate(PARAMS, temperature), K)
     annealed = run(CPSBS(K, weight_temperature=1e-4), temperature=temperature)
     assert all(results == beam for results in sequences(annealed))
     assert not CPSBS(K, weight_temperature=1e-4).unbiased
 
 
-def test_truncation_is_labelled_biased_and_reports_what_it_dropped():
+def test_truncation_is_labelled_biased_and_reports_what_it_dropped(engine):
     strategy = CPSBS(K, keep_mass=0.8)
     beams = run(strategy, temperature=2.0)
     total, dropped = np.exp(beams.log_weight).sum(axis=1), beams.report["dropped_mass"]
@@ -185,7 +185,7 @@ def test_truncation_is_labelled_biased_and_reports_what_it_dropped():
     assert_mean(total + dropped, 1.0)
 
 
-def test_sampling_without_replacement_from_a_nucleus():
+def test_sampling_without_replacement_from_a_nucleus(engine):
     p = np.asarray(jax.nn.softmax(PARAMS))
     above = (p[:, None, :] * (p[:, None, :] > p[:, :, None])).sum(axis=2)
     log_probs = TOY.enumerate(np.where(above < 0.7, PARAMS, -np.inf))

@@ -89,7 +89,7 @@ def test_pickled_weights_are_not_loaded(tmp_path):
     variant(tmp_path, "llama")
     (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(ValueError, match="only safetensors"):
-        Checkpoint.find(tmp_path).params()
+        Checkpoint.find(tmp_path).with_weights()
 
 
 class Linen(nn.Module):

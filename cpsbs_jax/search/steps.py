@@ -168,6 +168,8 @@ def finish(rules: Rules, run: Run) -> Beams:
     def void_if_failed(value: Array) -> Array:
         return jnp.where(run.failed, jnp.nan, value)
 
+    by_slot = rules.strategy.report_slots(run.strategy_state)
+    report = {name: figures[order] for name, figures in by_slot.items()}
     return Beams(
         tokens=beam.tokens[order],
         length=beam.length[order],
@@ -179,7 +181,7 @@ def finish(rules: Rules, run: Run) -> Beams:
         valid=beam.log_prob[order] > -jnp.inf,
         failed=run.failed,
         stepwise=jax.tree.map(void_if_failed, run.stepwise),
-        report=rules.strategy.report(run.strategy_state),
+        report=report | rules.strategy.report(run.strategy_state),
     )
 
 

@@ -32,13 +32,22 @@ def find_tag(language: str, tags: dict[str, str]) -> str:
     return tags[language]
 
 
+def special_id(module: Module, name: str) -> Any:
+    """From the generation config, which lacks the ids that config.json leaves at their default."""
+    stated = getattr(module.generation_config, name)
+    return getattr(module.config, name, None) if stated is None else stated
+
+
 def decoder_start(module: Module, tag: int | None, tags: set[int]) -> tuple[int, ...]:
     """The decoder's first ids, with the target language's `tag`, which is one of `tags`."""
     config = module.generation_config
     start = config.decoder_start_token_id
     if tag is not None and (start is None or start in tags):
         return (tag,)
-    start = config.bos_token_id if start is None else start
+    if start is None:
+        start = special_id(module, "bos_token_id")
+    if start is None:
+        start = special_id(module, "pad_token_id")  # as T5 does
     if start is None:
         raise ValueError("the checkpoint names no token for its decoder to start from")
     first = config.forced_bos_token_id if tag is None else tag

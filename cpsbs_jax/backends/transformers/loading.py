@@ -44,14 +44,10 @@ def read(checkpoint: Checkpoint, dtype: str) -> tuple[Module, Any]:
             **_where(base), dtype=DTYPES[dtype], output_loading_info=True
         )
         if adapter and base is not checkpoint:
-            module.load_adapter(
-                checkpoint.name or str(checkpoint.folder), revision=checkpoint.revision
-            )
-        reader: Any = transformers.AutoTokenizer
-        if module.main_input_name in _AUDIO_INPUTS:
-            reader = transformers.AutoProcessor
+            where = {"revision": checkpoint.revision} if checkpoint.name else {}
+            module.load_adapter(checkpoint.name or str(checkpoint.folder), adapter_kwargs=where)
         has_own = checkpoint.settings("tokenizer_config.json")
-        tokenizer = reader.from_pretrained(**_where(checkpoint if has_own else base))
+        tokenizer = _read_tokenizer(checkpoint if has_own else base, module)
     if missing := sorted(report["missing_keys"]):
         raise ValueError(
             f"{checkpoint} lacks the tensor {missing[0]}, so it has no whole language model"
@@ -118,6 +114,16 @@ def language_model(module: Module) -> Module:
     if not is_decoder and config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         raise ValueError(f"{type(module).__name__} is an encoder, with no language-model head")
     return module
+
+
+def _read_tokenizer(checkpoint: Checkpoint, module: Module) -> Any:
+    if module.main_input_name in _AUDIO_INPUTS:
+        return transformers.AutoProcessor.from_pretrained(**_where(checkpoint))
+    file = checkpoint.folder / "tokenizer.json"
+    if file.exists() and not checkpoint.settings("tokenizer_config.json"):
+        # transformers would guess a class from the model's type, and rebuild the file as that.
+        return transformers.PreTrainedTokenizerFast(tokenizer_file=str(file))
+    return transformers.AutoTokenizer.from_pretrained(**_where(checkpoint))
 
 
 def _auto_class(checkpoint: Checkpoint) -> str:

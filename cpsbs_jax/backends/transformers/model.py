@@ -16,7 +16,7 @@ from cpsbs_jax.backends import memory
 from cpsbs_jax.backends.model import Encoded, Model, Pair, Source, check_shared_positions
 from cpsbs_jax.backends.reading import Reading
 from cpsbs_jax.backends.transformers.audio import Clip
-from cpsbs_jax.backends.transformers.forced import DETECTED
+from cpsbs_jax.backends.transformers.forced import DETECTED, special_id
 from cpsbs_jax.backends.transformers.rows import Arguments, Module
 from cpsbs_jax.backends.transformers.runner import TransformersRunner
 from cpsbs_jax.backends.transformers.scorer import TransformersScorer
@@ -49,7 +49,7 @@ class TransformersModel(Model):
 
     @property
     def eos_ids(self) -> tuple[int, ...]:
-        ends = self.module.generation_config.eos_token_id
+        ends = special_id(self.module, "eos_token_id")
         return () if ends is None else tuple(np.ravel(ends).tolist())
 
     @functools.cached_property

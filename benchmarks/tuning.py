@@ -1,0 +1,90 @@
+"""Fits the control variates' coefficients for the built-in metrics, and writes them."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+import cpsbs_jax
+from benchmarks.measuring import Row
+from benchmarks.settings import Settings
+from cpsbs_jax.backends.runner import Request
+from cpsbs_jax.estimators import coefficients, controls
+from cpsbs_jax.estimators.matching import Reference
+from cpsbs_jax.estimators.wide import Draws
+from cpsbs_jax.options import Options
+from cpsbs_jax.tasks.outputs import Outputs
+from cpsbs_jax.text.metrics import text_metric
+
+METRICS = ("bleu", "chrf", "wer")
+TEMPERATURES = (0.3, 0.7, 1.0)
+_LINES, _K, _WORDS, _REFERENCE_SIZE = 96, 32, range(8, 26), 128
+_PENALTY = 1e-3
+# One line's centred features [n, D], and its centred values [n] for each metric.
+Line = tuple[np.ndarray, dict[str, np.ndarray]]
+
+
+def run(settings: Settings) -> list[Row]:
+    """The gain in variance is measured on each half of the lines, with the other half's fit."""
+    pairs = settings.pairs(_WORDS)
+    pairs = pairs[:: len(pairs) // (_LINES * len(TEMPERATURES))]
+    model = cpsbs_jax.load(settings.model)
+    found = {
+        temperature: _collect(model, pairs[i :: len(TEMPERATURES)][:_LINES], temperature)
+        for i, temperature in enumerate(TEMPERATURES)
+    }
+    fitted, rows = {}, []
+    for metric in METRICS:
+        every = _fit(list(found.values()), metric).round(4).tolist()
+        fitted[metric] = dict(zip(coefficients.NAMES, every, strict=True))
+        halves = [_fit([lines[i::2] for lines in found.values()], metric) for i in (1, 0)]
+        row: Row = {"metric": metric}
+        for temperature, lines in found.items():
+            left = [y[metric] - x @ halves[i % 2] for i, (x, y) in enumerate(lines)]
+            before = sum(y[metric] @ y[metric] for _, y in lines)
+            row[f"gain at τ = {temperature}"] = before / sum(y @ y for y in left)
+        rows.append(row)
+    file = Path(coefficients.__file__).with_suffix(".json")
+    file.write_text(json.dumps(fitted, indent=2) + "\n", encoding="utf-8")
+    return rows
+
+
+def _collect(model: cpsbs_jax.Model, pairs: list[tuple[str, str]], temperature: float) -> list[Line]:
+    options = Options(k=_K, temperature=temperature, max_new_tokens=96)
+    runner = model.runner(model.encode_sources([source for source, _ in pairs]), options)
+    strategy = controls.Controlled(_K, sizes=controls.token_sizes(model.token_bytes), compares=True)
+    ids = [model.encode_target(reference, end_token=False) for _, reference in pairs]
+    references = [Reference.of(own, model.token_bytes, _REFERENCE_SIZE) for own in ids]
+    requests = [Request(n, 1, own.for_runs(1)) for n, own in enumerate(references, 1)]
+    lines = []
+    for line, beams in sorted(runner.run(strategy, requests, runner.batch(_K, 1)).items()):
+        draws = Draws.of(np.float64(beams.log_prob), np.float64(beams.log_weight))
+        if draws.drawn.sum() < 2:
+            continue
+        sums = coefficients.scaled(beams.report, temperature, len(ids[line - 1]))
+        outputs, (source, reference) = Outputs(model, (), beams), pairs[line - 1]
+        values = {
+            name: _centred(draws, outputs.values(lambda t, f=text_metric(name): f(t, [reference], source), ""))
+            for name in METRICS
+        }
+        lines.append((_centred(draws, sums), values))
+    return lines
+
+
+def _centred(draws: Draws, values: np.ndarray) -> np.ndarray:
+    """The draws' values [n, ...], such that their squares sum to the estimate's variance."""
+    own, unseen = values[draws.drawn], draws.unseen[draws.drawn]
+    gaps = own - np.average(own, axis=0, weights=unseen)
+    return (gaps.T * np.sqrt(draws.weight[draws.drawn] * unseen)).T
+
+
+def _fit(groups: list[list[Line]], metric: str) -> np.ndarray:
+    """Least squares in which each temperature counts alike."""
+    xs, ys = [], []
+    for lines in groups:
+        y = np.concatenate([values[metric] for _, values in lines])
+        xs.append(np.concatenate([x for x, _ in lines]) / np.linalg.norm(y))
+        ys.append(y / np.linalg.norm(y))
+    x, y = np.concatenate(xs), np.concatenate(ys)
+    gram = x.T @ x
+    return np.linalg.solve(gram + _PENALTY * np.diag(np.diag(gram) + 1e-12), x.T @ y)

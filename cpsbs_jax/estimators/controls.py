@@ -1,0 +1,144 @@
+"""Control variates from the next-token distribution.
+
+For any feature φ of a prefix and its next token, Σ_t (φ(y_t) − E[φ | prefix]) has the mean zero.
+The expectation is exact, as the whole distribution is at hand. So any multiple of that sum can be
+taken from f(y) with no bias, as long as the multiple does not depend on the run.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from cpsbs_jax.estimators import matching
+from cpsbs_jax.estimators.matching import Progress, Reference
+from cpsbs_jax.search.chunks import take
+from cpsbs_jax.strategies import Pivotal
+from cpsbs_jax.types import Choice, Hypotheses
+
+# (tokens [T], length, log_probs [V], reference ids [S] padded with −1) -> [V] or [V, D]
+Features = Callable[[Array, Array, Array, Array], Array]
+
+GENERAL = ("log_prob", "words", "characters", "ends", "ends_early")
+WITH_REFERENCE = ("likeliest", "ends_excess", "words_in_excess", "log_prob_early", *matching.NAMES)
+_ROWS_AT_ONCE = 8
+
+
+class _State(NamedTuple):
+    reference: Reference
+    progress: Progress
+    sums: dict[str, Array]  # [K, D] for each group of features
+
+
+def token_sizes(token_bytes: Sequence[bytes]) -> np.ndarray:
+    """For each token, whether it opens a word, and its bytes that are not spaces: [2, V]."""
+    sizes = [(piece[:1].isspace(), len(piece.strip())) for piece in token_bytes]
+    return np.array(sizes, np.float32).T
+
+
+class Controlled(Pivotal):
+    """`Pivotal`, which also reports each sequence's centred sums of features.
+
+    The groups are "general", "reference" if it `compares`, and "own" for a user's `features`.
+    """
+
+    sizes: Array | np.ndarray = struct.field(kw_only=True)  # from `token_sizes`
+    compares: bool = struct.field(pytree_node=False, default=False, kw_only=True)
+    features: Features | None = struct.field(pytree_node=False, default=None, kw_only=True)
+    own_count: int = struct.field(pytree_node=False, default=0, kw_only=True)  # their D
+
+    def init(self, key: Array, reference: Reference) -> _State:  # type: ignore[override]
+        counts = {
+            "general": len(GENERAL),
+            "reference": len(WITH_REFERENCE) * self.compares,
+            "own": self.own_count,
+        }
+        sums = {name: jnp.zeros((self.k, n), jnp.float32) for name, n in counts.items() if n}
+        return _State(reference, Progress.start(self.k, reference), sums)
+
+    def select(
+        self, key: Array, state: _State, hypotheses: Hypotheses, log_probs: Array
+    ) -> tuple[Choice, _State]:
+        choice, _ = super().select(key, None, hypotheses, log_probs)
+        reference, progress = state.reference, state.progress
+        with jax.named_scope("controls"):
+            terms = {"general": self._general(hypotheses, log_probs, choice)}
+            if self.compares:
+                terms["reference"], progress = self._against_reference(
+                    state, hypotheses, log_probs, choice, terms["general"]
+                )
+            if self.features is not None:
+                terms["own"] = self._own(self.features, reference, hypotheses, log_probs, choice)
+        grows = (choice.valid & ~hypotheses.finished[choice.parent])[:, None]
+        sums = {
+            name: state.sums[name][choice.parent] + jnp.where(grows, term, 0).astype(jnp.float32)
+            for name, term in terms.items()
+        }
+        return choice, _State(reference, progress, sums)
+
+    def report_slots(self, state: _State) -> dict[str, Array]:
+        return state.sums
+
+    def _general(self, beam: Hypotheses, log_probs: Array, choice: Choice) -> Array:
+        """The centred GENERAL features [K, D] of the chosen tokens."""
+        probs, sizes = jnp.exp(log_probs), jnp.asarray(self.sizes)
+
+        def centred(feature: Array) -> Array:
+            feature = jnp.broadcast_to(feature, probs.shape)
+            mean = jnp.where(probs > 0, probs * feature, 0).sum(axis=1)
+            return feature[choice.parent, choice.token] - mean[choice.parent]
+
+        log_prob, words, characters, ends = map(centred, (log_probs, *sizes, beam.ends))
+        steps_left = 1 - beam.step / beam.tokens.shape[1]
+        return jnp.stack([log_prob, words, characters, ends, ends * steps_left], axis=1)
+
+    def _against_reference(
+        self, state: _State, beam: Hypotheses, log_probs: Array, choice: Choice, general: Array
+    ) -> tuple[Array, Progress]:
+        """The centred WITH_REFERENCE features [K, D], and each new slot's progress."""
+        reference, (parent, token) = state.reference, choice[:2]
+        claims, table = jax.vmap(matching.features, (None, 0, None))(
+            reference, state.progress, beam.step
+        )
+        mean = (jnp.exp(log_probs[:, reference.ids])[..., None] * table).sum(axis=1)
+        taken = ((reference.ids == token[:, None])[..., None] * table[parent]).sum(axis=1)
+        progress = jax.vmap(matching.follow, (None, 0, 0, 0))(
+            reference, take(state.progress, parent), claims[parent], token
+        )
+
+        best = log_probs.max(axis=1, keepdims=True)
+        best_mass = (log_probs == best).sum(axis=1) * jnp.exp(best[:, 0])
+        likeliest = (log_probs[parent, token] == best[parent, 0]) - best_mass[parent]
+        log_prob, words, _, ends, _ = general.T
+        length = jnp.maximum((reference.ids >= 0).sum(), 1)
+        # How far the prefix is ahead of the place that it has reached in the reference.
+        ahead = jnp.clip(beam.step - state.progress.cursor[parent], -3, 3) / 3
+        dense = [
+            likeliest,
+            ends * jnp.clip(beam.step - length, -length, length),
+            words * ahead,
+            log_prob * jnp.maximum(1 - beam.step / length, 0),
+        ]
+        return jnp.concatenate([jnp.stack(dense, axis=1), taken - mean[parent]], axis=1), progress
+
+    def _own(
+        self,
+        features: Features,
+        reference: Reference,
+        beam: Hypotheses,
+        log_probs: Array,
+        choice: Choice,
+    ) -> Array:
+        def for_slot(slot: tuple[Array, Array]) -> Array:
+            parent, token = slot
+            row = log_probs[parent]
+            table = features(beam.tokens[parent], beam.step, row, reference.ids)
+            table = jnp.asarray(table, jnp.float32).reshape(row.size, -1)
+            probs = jnp.exp(row)[:, None]
+            return table[token] - jnp.where(probs > 0, probs * table, 0).sum(axis=0)
+
+        return jax.lax.map(for_slot, choice[:2], batch_size=min(_ROWS_AT_ONCE, self.k))

@@ -1,0 +1,61 @@
+"""Three ways to run a strategy on a toy decoder. The contract holds for each."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from cpsbs_jax import decode, steps
+
+
+@functools.partial(jax.jit, static_argnames=("decoder", "max_new_tokens", "per_token"))
+def by_hand(
+    decoder, params, inputs, keys, strategy, *, max_new_tokens, target, per_token, given=None
+):
+    """The public steps, with a cache row for each slot that is reordered by the parents."""
+    shared, first_cache, first_logits = decoder.prefill(params, inputs[0], max_new_tokens)
+    model_step = jax.vmap(functools.partial(decoder.step, params, shared), (0, 0, None))
+
+    def one(key, given):
+        how = {"target": target, "per_token": per_token, "given": given}
+        state = steps.init(
+            key, strategy, max_new_tokens=max_new_tokens, eos_ids=decoder.eos_ids, **how
+        )
+        state, move = steps.advance(state, first_logits)
+
+        def step(carry, t):
+            state, move, cache = carry
+            cache, logits = model_step(cache[move.parent], move.token, t)
+            # What a slot that is not live is given must not matter.
+            return (
+                *steps.advance(state, jnp.where(move.live[:, None], logits, jnp.nan)),
+                cache,
+            ), None
+
+        start = state, move, jnp.full(strategy.k, first_cache)
+        return steps.finish(jax.lax.scan(step, start, jnp.arange(max_new_tokens - 1))[0][0])
+
+    return jax.vmap(jax.vmap(one))(keys, given)
+
+
+def on_transformers(*arguments, **options):
+    from tests.torch_toys import decode_in_torch
+
+    return decode_in_torch(*arguments, **options)
+
+
+ENGINES = {"decode": decode, "steps": by_hand, "transformers": on_transformers}
+
+
+@pytest.fixture(
+    params=[
+        "decode",
+        pytest.param("steps", marks=pytest.mark.slow),
+        pytest.param("transformers", marks=pytest.mark.torch),
+    ]
+)
+def engine(request, monkeypatch):
+    """Makes `toys.run` use each engine in turn."""
+    monkeypatch.setattr("tests.toys.decode", ENGINES[request.param])
+    return request.param

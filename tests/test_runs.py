@@ -1,0 +1,295 @@
+"""Runs that are doubled, killed, resumed, large, or given what they cannot use."""
+
+import gzip
+import json
+import os
+import signal
+import subprocess
+import time
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cpsbs_jax
+from tests.support import COMMAND, records
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture
+def small(tiny_folder):
+    return f"--model={tiny_folder}", "--input=src", "--k=3", "--max_new_tokens=4"
+
+
+def notes(name):
+    return json.loads(Path(f"{name}.run.json").read_text())
+
+
+def cut(name):
+    whole = Path(name).read_bytes()
+    os.truncate(name, len(whole) // 2)
+    return whole
+
+
+def write_samples(texts):
+    figures = dict.fromkeys(
+        ["log_prob", "model_log_prob", "log_weight"], -float(np.log(len(texts)))
+    )
+    hypotheses = [{"text": text, "tokens": [1], "finished": True} | figures for text in texts]
+    sample = {"format": 1, "line": 1, "repeat": 0, "source": "x", "method": "cpsbs"}
+    Path("samples").write_text(json.dumps(sample | {"hypotheses": hypotheses}))
+
+
+def peak_bytes(call):
+    tracemalloc.start()
+    try:
+        assert call()[0] == 0
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_second_run_is_refused_and_a_killed_one_is_not_in_the_way(cpsbs, small):
+    Path("src").write_text("a b c\n" * 4000)
+    command = "sample", *small, "--batch_size=4", "--output=out"
+    with subprocess.Popen([*COMMAND, *command]) as first:
+        try:
+            while first.poll() is None and not any(p.stat().st_size for p in Path().glob("out")):
+                time.sleep(0.001)
+            first.send_signal(signal.SIGSTOP)
+            status, _, err = cpsbs(*command, "--resume")
+        finally:
+            first.kill()
+    assert status == 1 and "another run is writing" in err
+    assert cpsbs(*command, "--resume")[0] == 0
+    assert [record["line"] for record in records("out")] == list(range(1, 4001))
+    assert not list(Path().glob(".*lock"))
+
+
+@pytest.mark.parametrize("command", ["mbr", "rescore"])
+def test_the_samples_of_an_unfinished_run_are_named(cpsbs, small, command):
+    cpsbs("sample", *small, "--output=samples")
+    Path("samples.run.json").write_text(json.dumps(notes("samples") | {"complete": False}))
+    _, _, err = cpsbs(command, *small[: command == "rescore"], "--samples=samples", "--output=out")
+    assert "did not finish" in err and notes("out")["complete"] is False
+
+
+@pytest.mark.parametrize("edited", ["measure.py", "measure_parts.py"])
+def test_an_edited_metric_does_not_resume(cpsbs, small, edited):
+    Path("measure_parts.py").write_text("def size(text):\n    return len(text)\n")
+    Path("measure.py").write_text(
+        "from measure_parts import size\ndef f(text, _):\n    return size(text)\n"
+    )
+    command = "estimate", *small, "--repeats=4", "--metric=measure:f", "--output=out"
+    assert cpsbs(*command)[0] == 0
+    cut("out")
+    Path(edited).write_text(Path(edited).read_text().replace("return", "return 2 *"))
+    assert "its metric has changed" in cpsbs(*command, "--resume")[2]
+
+
+def test_an_option_that_the_stored_run_predates_must_be_as_it_behaved(cpsbs, small):
+    command = "sample", *small, "--method=pivotal", "--output=out"
+    cpsbs(*command)
+    old = notes("out")
+    del old["settings"]["stratify"], old["settings"]["top_k"]
+    Path("out.run.json").write_text(json.dumps(old))
+    for flag in ("--nostratify", "--top_k=2"):
+        assert "cannot go on" in cpsbs(*command, "--resume", flag)[2]
+    assert cpsbs(*command, "--resume")[0] == 0
+
+
+def test_a_run_resumes_in_less_memory(cpsbs, small):
+    cpsbs("sample", *small, "--output=out")
+    before = [[h["tokens"] for h in record["hypotheses"]] for record in records("out")]
+    cut("out")
+    assert (
+        cpsbs("sample", *small, "--output=out", "--resume", "--batch_size=1", "--memory_gb=2")[0]
+        == 0
+    )
+    assert [[h["tokens"] for h in record["hypotheses"]] for record in records("out")] == before
+
+
+def test_a_repeated_flag_names_the_value_that_is_lost(cpsbs, small):
+    command = "estimate", *small, "--repeats=4"
+    assert (
+        "--references=ref replaces --references=src"
+        in cpsbs(*command, "--references=src", "--references=ref")[2]
+    )
+    Path("flags").write_text("--references=src\n--stop=a")
+    assert (
+        "replaces"
+        not in cpsbs(*command, "--flagfile=flags", "--references=ref", "--stop=b", "--output=out")[
+            2
+        ]
+    )
+    assert notes("out")["settings"]["stop"] == "b"
+
+
+def test_unusable_weights_are_named_everywhere(cpsbs, small):
+    flags = *small, "--method=cpsbs", "--max_new_tokens=300", "--temperature=0.3"
+    for command in ("sample", "mbr", "estimate"):
+        _, _, err = cpsbs(command, *flags, f"--output={command}")
+        assert "unusable; use the method pivotal" in err
+    (mean,) = notes("estimate")["corpus_means"]
+    assert "unusable_weights" in mean["warnings"]
+    assert mean["unfinished"] == sum(record["unfinished"] for record in records("estimate")) > 0
+
+
+def test_each_component_of_a_vector_is_treated_as_a_scalar(tiny_model):
+    def length(text, _):
+        return len(text)
+
+    def both(text, _):
+        return [len(text), 0]
+
+    alone, vector = cpsbs_jax.estimate(
+        tiny_model, ["a b c"], metric=[length, both], k=3, max_new_tokens=4
+    )
+    for record in (vector, *cpsbs_jax.corpus_means([vector])):
+        assert record.interval == [[pytest.approx(end), None] for end in alone.interval]
+        assert "no_spread" in record.warnings
+
+
+def test_a_vector_whose_length_changes_fails_at_that_line(cpsbs, small):
+    Path("ragged.py").write_text("def f(text, references, source):\n    return [1] * len(source)\n")
+    status, _, err = cpsbs("estimate", *small, "--repeats=4", "--metric=ragged:f", "--output=out")
+    assert status == 1 and "line 3" in err and [r["line"] for r in records("out")] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("module", "code"),
+    [
+        ("fails", "1 / 0"),
+        ("number", "f = 3"),
+        ("mapping", "def f(text, references):\n    return {'a': 1}"),
+        ("nothing", "def f(text, references):\n    pass"),
+    ],
+)
+@pytest.mark.parametrize("command", ["estimate --repeats=4 --metric", "mbr --utility"])
+def test_a_broken_metric_gets_one_line(cpsbs, small, command, module, code):
+    Path(f"{module}.py").write_text(code)
+    name, *flags = f"{command}={module}:f".split()
+    status, _, err = cpsbs(name, *small, *flags)
+    assert status == 1 and len(err.splitlines()) == 1
+
+
+def test_deep_json_and_compressed_files_are_named(cpsbs, small):
+    Path("deep").write_text("[" * 100_000)
+    Path("src.gz").write_bytes(gzip.compress(b"a b\n"))
+    assert "nested too deeply" in cpsbs("mbr", "--samples=deep")[2]
+    assert "is compressed" in cpsbs("sample", *small, "--input=src.gz")[2]
+
+
+@pytest.mark.parametrize("flag", ["--text_output=/dev/stdout", "--output=-"])
+def test_standard_output_gets_no_steering_characters(cpsbs, flag):
+    write_samples(["a\x1b[2J\u202eb"])
+    _, out, _ = cpsbs("mbr", "--samples=samples", flag)
+    assert "\\u202eb" in out and not {"\x1b", "\u202e"} & set(out)
+
+
+@pytest.mark.optimised
+def test_memory_does_not_grow_with_the_repeats(cpsbs, small):
+    Path("src").write_text("a b c\n")
+
+    def sample(repeats):
+        return cpsbs(
+            "sample",
+            *small,
+            "--method=ancestral",
+            "--k=1",
+            "--max_new_tokens=128",
+            "--top_k=2",
+            "--stop=l",
+            "--stop=k",
+            f"--repeats={repeats}",
+            "--output=out",
+        )
+
+    sample(4096)
+    fewer, more = (peak_bytes(lambda n=n: sample(n)) for n in (8192, 24_576))
+    assert more < 1.5 * fewer
+    assert [record["repeat"] for record in records("out")] == list(range(24_576))
+
+
+def test_the_memory_of_mbr_grows_linearly(cpsbs):
+    write_samples([f"text {i}" for i in range(2000)])
+    # One float64 for each pair and n-gram order would be 190 MB.
+    assert peak_bytes(lambda: cpsbs("mbr", "--samples=samples")) < 100e6
+
+
+def test_long_prompts_are_read_one_at_a_time(tiny_model):
+    import jax
+
+    from cpsbs_jax.strategies import BeamSearch
+
+    prompts, keys = (
+        tiny_model.prompts(["a " * 4000] * 4),
+        jax.random.split(jax.random.key(0), (4, 1)),
+    )
+    program = cpsbs_jax.decode.lower(
+        tiny_model.decoder, tiny_model.params, prompts, keys, BeamSearch(2), max_new_tokens=2
+    )
+    assert program.compile().memory_analysis().temp_size_in_bytes < 0.9e9
+
+
+def test_training_past_the_memory_setting_is_refused(cpsbs, small):
+    status, _, err = cpsbs("train", *small, "--references=ref", "--output=run", "--memory_gb=0.6")
+    assert status == 1 and "training on sequences" in err and "limit (memory_gb)" in err
+
+
+@pytest.mark.parametrize("file", ["a/memory.max", "memory/a/b/memory.limit_in_bytes"])
+def test_a_containers_memory_limit_holds(cpsbs, small, monkeypatch, tmp_path, file):
+    Path("own").write_text("0::/a/b\n")
+    Path("memory.max").write_text("max\n")
+    Path(file).parent.mkdir(parents=True)
+    Path(file).write_text("500000000\n")
+    monkeypatch.setattr("cpsbs_jax.backends.memory._OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr("cpsbs_jax.backends.memory._GROUPS", tmp_path)
+    assert "the limit (memory_gb) is 0.4 GB" in cpsbs("sample", *small)[2]
+
+
+@pytest.mark.slow
+def test_64_bit_mode_gives_the_same_results(cpsbs, small):
+    samplers = "--method=cpsbs,calibrated,pivotal,sbs,sum_and_sample,ancestral,arithmetic"
+    commands = [
+        ["estimate", *small, samplers, "--estimator=stepwise", "--top_p=0.9", "--stop=c"],
+        ["estimate", *small, "--method=cpsbs", "--estimator=hindsight", "--repeats=2"],
+        ["mbr", *small, "--method=diverse_beam"],
+        ["mbr", *small, "--method=beam", "--length_penalty=1", "--prune_mass=0.9"],
+        ["score", *small[:2], "--targets=ref"],
+    ]
+    environment = os.environ | {"JAX_ENABLE_X64": "1"}
+    for command in commands:
+        subprocess.run([*COMMAND, *command, "--output=wide"], env=environment, check=True)
+        cpsbs(*command, "--output=narrow")
+        name = {"estimate": "estimate", "mbr": "expected_utility", "score": "log_prob"}[command[0]]
+        wide, narrow = ([record[name] or 0 for record in records(n)] for n in ("wide", "narrow"))
+        assert wide == pytest.approx(narrow, rel=1e-3)
+    for loss in ("minimum_risk", "beam_margin", "soft_beam", "actor_critic"):
+        flags = "--references=ref", f"--loss={loss}", "--steps=1", f"--output={loss}"
+        subprocess.run([*COMMAND, "train", *small, *flags], env=environment, check=True)
+
+
+def test_a_damaged_compilation_cache_mends_itself(cpsbs, small):
+    environment = os.environ | {
+        "JAX_COMPILATION_CACHE_DIR": "cache",
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    command = [*COMMAND, "score", *small[:2], "--targets=ref"]
+    subprocess.run(command, env=environment, check=True, capture_output=True)
+    (entry,) = Path("cache").glob("jit__log_probs*-cache")
+    os.truncate(entry, 100)
+    again = subprocess.run(command, env=environment, check=True, capture_output=True)
+    assert b"Warning" not in again.stderr and entry.stat().st_size > 100
+
+
+def test_the_compilation_cache_has_a_size_limit(tmp_path):
+    from cpsbs_jax.cli import compile_cache
+
+    for age in range(3):
+        (tmp_path / f"{age}-cache").write_bytes(b"x" * 10)
+        os.utime(tmp_path / f"{age}-cache", (100 - age, 100 - age))
+    compile_cache.trim(tmp_path, 25)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0-cache", "1-cache"]

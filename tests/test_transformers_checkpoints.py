@@ -1,0 +1,157 @@
+"""The transformers back end on real checkpoints, speech among them."""
+
+import functools
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cpsbs_jax
+from tests.support import records, shared
+from tests.test_checkpoints import CAUSAL, T5S, column
+
+torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+soundfile = pytest.importorskip("soundfile")
+pytestmark = [
+    pytest.mark.torch,
+    pytest.mark.checkpoint,
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+]
+
+WHISPER = "openai/whisper-tiny"
+# Model-written.
+ARTICLE = (
+    "The town council voted on Tuesday to rebuild the old footbridge over the river, which has "
+    "been closed since a storm two winters ago. Work is to begin in May and should take a year."
+)
+
+
+@functools.cache
+def whisper(language="en"):
+    return cpsbs_jax.load(WHISPER, language=language)
+
+
+def only_ids(module):
+    """Turns a checkpoint's other generation settings off."""
+    names = (
+        "bos_token_id",
+        "eos_token_id",
+        "pad_token_id",
+        "decoder_start_token_id",
+        "forced_bos_token_id",
+    )
+    module.generation_config = transformers.GenerationConfig(
+        **{name: getattr(module.generation_config, name) for name in names}
+    )
+
+
+# Stratified pivotal sampling meets exact ties between parents of equal weight, and rounding decides
+# those. It does so between two batch sizes on one back end too.
+@pytest.mark.parametrize("how", [{"method": "cpsbs"}, {"method": "pivotal", "stratify": False}])
+@pytest.mark.parametrize("name", [T5S[0], CAUSAL[1]])
+def test_both_back_ends_give_the_same_samples(name, how):
+    options = {"k": 5, "max_new_tokens": 12, "temperature": 0.7} | how
+    ours, theirs = (
+        cpsbs_jax.sample(
+            cpsbs_jax.load(name, backend=backend, chat=name in CAUSAL),
+            column(name, "source")[:2],
+            **options,
+        )
+        for backend in ("flax", "transformers")
+    )
+    for one, other in zip(ours, theirs, strict=True):
+        for a, b in zip(one.hypotheses, other.hypotheses, strict=True):
+            assert (a.tokens, a.text) == (b.tokens, b.text)
+            assert (a.log_prob, a.log_weight) == pytest.approx((b.log_prob, b.log_weight), abs=2e-3)
+
+
+def test_greedy_search_on_bart_is_transformers_own():
+    name = "facebook/bart-large-cnn"
+    model = cpsbs_jax.load(name, backend="transformers")
+    (sample,) = cpsbs_jax.sample(model, [ARTICLE], method="greedy", max_new_tokens=20)
+    only_ids(model.module)
+    inputs = transformers.AutoTokenizer.from_pretrained(name)(ARTICLE, return_tensors="pt")
+    theirs = model.module.generate(**inputs, max_new_tokens=21)[0].tolist()
+    assert [2, 0, *sample.hypotheses[0].tokens] == theirs and model.forced_tokens == ["<s>"]
+
+
+@pytest.mark.parametrize("language", ["en", None])
+def test_greedy_search_on_whisper_is_transformers_own(language):
+    clips = [shared(f"data/speech/{name}.wav") for name in ("0870", "0880")]
+    samples = cpsbs_jax.sample(whisper(language), clips, method="greedy", max_new_tokens=40)
+    processor = transformers.AutoProcessor.from_pretrained(WHISPER)
+    module = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER)
+    module.generation_config.suppress_tokens = module.generation_config.begin_suppress_tokens = None
+    for clip, sample in zip(clips, samples, strict=True):
+        inputs = processor(soundfile.read(clip)[0], sampling_rate=16_000, return_tensors="pt")
+        theirs = module.generate(
+            **inputs, language=language, task="transcribe", return_dict_in_generate=True
+        )
+        assert sample.hypotheses[0].tokens == theirs.sequences[0, 4:].tolist()
+
+
+def test_a_list_of_clips_gives_transcripts_and_their_word_error_rate(cpsbs):
+    listing, transcripts = shared("data/speech/audio.txt"), shared("data/speech/transcripts.txt")
+    model = f"--model={WHISPER}", "--language=English"
+    flags = *model, f"--input={listing}", "--method=pivotal", "--k=3", "--temperature=0.5"
+    assert cpsbs("sample", *flags, "--output=samples")[0] == 0
+    for record in records("samples"):
+        assert len({tuple(h["tokens"]) for h in record["hypotheses"]}) == 3
+        assert sum(np.exp(h["log_weight"]) for h in record["hypotheses"]) == pytest.approx(
+            1, abs=1e-4
+        )
+    forced = json.loads(Path("samples.run.json").read_text())["forced_tokens"]
+    assert forced == ["<|en|>", "<|transcribe|>", "<|notimestamps|>"]
+    assert cpsbs("rescore", *model, "--samples=samples", "--output=ranked")[0] == 0
+    for sample, ranked in zip(records("samples"), records("ranked"), strict=True):
+        assert ranked["score"] == pytest.approx(
+            max(h["model_log_prob"] for h in sample["hypotheses"]), abs=2e-3
+        )
+    assert (
+        cpsbs(
+            "estimate",
+            *flags,
+            f"--references={transcripts}",
+            "--metric=wer",
+            "--repeats=2",
+            "--output=wer",
+        )[0]
+        == 0
+    )
+    assert 0 < np.mean([record["estimate"] for record in records("wer")]) < 0.4
+
+
+def test_other_rates_and_stereo_are_converted(tmp_path):
+    from scipy import signal
+
+    def tone(rate):
+        time = np.arange(rate) / rate
+        return 0.2 * signal.chirp(time, 200, 1, 900) * np.sin(np.pi * time)
+
+    soundfile.write(tmp_path / "plain.wav", tone(16_000), 16_000, "FLOAT")
+    soundfile.write(
+        tmp_path / "other.flac", np.stack([2 * tone(44_100), 0 * tone(44_100)], 1), 44_100
+    )
+    plain, other = whisper().encode_sources([tmp_path / "plain.wav", tmp_path / "other.flac"])
+    np.testing.assert_allclose(other.samples(16_000), plain.samples(16_000), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("clip", "flag", "cause"),
+    [
+        ("absent.wav", "--k=2", "line 1: there is no audio file"),
+        ("../src", "--k=2", "line 1: cannot read"),
+        ("long.wav", "--k=2", "lasts 31.0 seconds, and the model's limit is 30"),
+        ("short.wav", "--language=klingon", "no language 'klingon'"),
+        ("short.wav", "--max_new_tokens=500", "limit is 448"),
+        ("short.wav", "--output=clips/short.wav", "would write over"),
+    ],
+)
+def test_bad_audio_gets_one_line(cpsbs, clip, flag, cause):
+    Path("clips").mkdir()
+    Path("clips/list").write_text(clip)
+    for name, seconds in (("long", 31), ("short", 1)):
+        soundfile.write(f"clips/{name}.wav", np.zeros(8000 * seconds), 8000)
+    status, _, err = cpsbs("sample", f"--model={WHISPER}", "--input=clips/list", flag)
+    assert status == 1 and len(err.splitlines()) == 1 and cause in err
