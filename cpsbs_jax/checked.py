@@ -5,7 +5,7 @@ import difflib
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 
 def described(
@@ -38,6 +38,9 @@ def option(
 class Checked:
     """Fields made by `option`, each checked on construction."""
 
+    # An option, and those that may not be given with it.
+    excludes: ClassVar[dict[str, tuple[str, ...]]] = {}
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value, kind = getattr(self, field.name), field.metadata["kind"]
@@ -65,6 +68,9 @@ class Checked:
                 f"; did you mean {n}?" for n in difflib.get_close_matches(name, cls.names(), 1)
             )
             raise TypeError(f"there is no option {name} here{close}")
+        for name, others in cls.excludes.items():
+            for other in (n for n in others if n in given and given.get(name) is not None):
+                raise ValueError(f"{name} and {other} do not go together: {name} chooses {other}")
         return cls(**given)
 
     @classmethod

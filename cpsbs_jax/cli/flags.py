@@ -48,7 +48,10 @@ def parse(groups: Sequence[type[Checked]], arguments: Sequence[str]) -> list[Any
     flag_files = {file for argument in expanded for file in argument.files}
     for name in {"output", "text_output"} & set(values):
         output.check_not_in_use(values[name].value, flag_files)
-    return [group(**{name: values[name].value for name in group.names()}) for group in groups]
+    return [
+        group.of({name: values[name].value for name in group.names() if values[name].present})
+        for group in groups
+    ]
 
 
 def _name_of(argument: _Argument, values: flags.FlagValues) -> str | None:

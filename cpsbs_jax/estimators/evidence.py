@@ -1,0 +1,157 @@
+"""From one line's runs and a metric's values on them to an estimate with all that qualifies it."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from cpsbs_jax.estimators import wide
+from cpsbs_jax.estimators.bounds import Range, found_mass, sure_bounds
+from cpsbs_jax.estimators.error_bars import ROUNDING, ErrorBar
+from cpsbs_jax.estimators.wide import NORMAL_QUANTILE, Draws, Spread
+
+Pair = tuple[np.ndarray, np.ndarray]
+
+
+class Evidence(NamedTuple):
+    """The sequences [R, K] of R independent runs. An empty slot has the log-probability −inf."""
+
+    log_prob: np.ndarray
+    log_weight: np.ndarray
+    identity: np.ndarray  # equal for equal sequences
+    ceiling: np.ndarray | None = None  # [R]: under a constraint, bounds on its probability
+
+    @property
+    def draws(self) -> Draws:
+        return Draws.of(self.log_prob, self.log_weight)
+
+    @property
+    def mass(self) -> np.ndarray:
+        return found_mass(self.log_prob, self.identity)
+
+    @property
+    def total(self) -> float:
+        """A sure upper bound on the probability of all sequences that count."""
+        return 1.0 if self.ceiling is None else float(self.ceiling.min())
+
+    def bounds(self, values: np.ndarray, within: Range | None) -> Pair | None:
+        return within and sure_bounds(self.mass, values, within, self.total)
+
+
+class Finding(NamedTuple):
+    """Each array has the shape of one value of the metric."""
+
+    bar: ErrorBar
+    values: np.ndarray  # [R, ...], whose mean is the estimate
+    bounds: Pair | None = None
+    # From inside wide runs. It is 0 where all draws agree, though the interval is not a point.
+    variance: np.ndarray | None = None
+    assumes_range: bool = False
+
+
+def from_wide_runs(
+    evidence: Evidence,
+    values: np.ndarray,
+    within: Range | None,
+    corrected: np.ndarray | None = None,
+    draws: Draws | None = None,
+) -> Finding:
+    """E[f] from runs whose weights sum to 1.
+
+    Args:
+        evidence: R runs.
+        values: f [R, K, ...], zero in empty slots.
+        within: The range of f, if it is known.
+        corrected: f less control variates [R, K, ...].
+        draws: For a method other than `pivotal`.
+    """
+    draws = evidence.draws if draws is None else draws
+    corrected = values if corrected is None else corrected
+    by_run = np.einsum("rk,rk...->r...", draws.weight, corrected)
+    spreads = [
+        wide.spread(draws, own, less, within or wide.assumed_range(own[draws.weight > 0]))
+        for own, less in zip(_components(values), _components(corrected), strict=True)
+    ]
+    return _finding(by_run, spreads, evidence.bounds(values, within), within)
+
+
+def given_constraint(evidence: Evidence, values: np.ndarray, within: Range | None) -> Finding:
+    """E[f | constraint] as Σ weight·f / Σ weight over all runs, which is consistent and biased.
+
+    Its variance is the delta method's, from the runs' own spread. There must be a survivor.
+    """
+    weight = np.exp(evidence.log_weight - evidence.log_weight.max())
+    share, runs = weight / weight.sum(), len(weight)
+    mean = np.tensordot(share, values, 2)
+    by_run = mean + runs * np.einsum("rk,rk...->r...", share, values - mean)
+    bounds = evidence.bounds(values, within)
+    if runs < 2:
+        return Finding(ErrorBar(mean, None, None), by_run, bounds)
+    # Only the weight that is not a sequence's own probability can be misplaced.
+    held = share > 0
+    at_risk = -np.expm1(np.minimum(evidence.log_prob[held] - evidence.log_weight[held], 0))
+    leverage = float(share[held] ** 2 @ at_risk)
+    spreads = []
+    for own, run_values in zip(_components(values), by_run.reshape(runs, -1).T, strict=True):
+        seen, centre = own[held], run_values.mean()
+        low, high = within or wide.assumed_range(seen)
+        variance = run_values.var(ddof=1) / runs
+        agree = np.ptp(seen) <= ROUNDING * np.abs(seen).max()
+        # A typical draw's weight on a value not yet seen would shift the mean by this much.
+        ends = (low, high) if agree else (seen.min(), seen.max())
+        growth = leverage * np.maximum([centre - ends[0], ends[1] - centre], 0)
+        reach = special.stdtrit(runs - 1, 0.975) * np.sqrt(variance)
+        below, above = np.maximum(reach, NORMAL_QUANTILE**2 * growth)
+        spreads.append(Spread(0.0 if agree else variance, below, above, bool(agree)))
+    return _finding(by_run, spreads, bounds, within)
+
+
+def of_constraint(evidence: Evidence) -> Finding:
+    """The constraint's probability, as the mean over runs of Σ weight.
+
+    Rare large weights skew it to the right, so the interval reaches up by Student's factor on a
+    logarithmic scale.
+    """
+    by_run = np.exp(evidence.log_weight).sum(axis=1)
+    runs, mean = len(by_run), by_run.mean()
+    bounds = np.asarray(evidence.mass.sum()), np.asarray(max(evidence.total, evidence.mass.sum()))
+    if runs < 2:
+        return Finding(ErrorBar(mean, None, None), by_run, bounds)
+    if mean == 0:
+        return Finding(ErrorBar(mean, bounds[1] / 4, bounds), by_run, bounds)
+    # Relative to the mean, as the square of a tiny probability would underflow.
+    relative = (by_run / mean).std(ddof=1) / np.sqrt(runs)
+    reach = special.stdtrit(runs - 1, 0.975) * relative + ROUNDING * (1 - np.log(mean))
+    low, high = mean * (1 - reach), mean * np.exp(reach)
+    if relative <= ROUNDING:
+        low, high = bounds  # runs that agree are no proof that nothing is missing
+    bar = ErrorBar(mean, mean * relative, _inside((np.asarray(low), np.asarray(high)), bounds))
+    return Finding(bar, by_run, bounds)
+
+
+def _components(values: np.ndarray) -> np.ndarray:
+    """[R, K, ...] as [D, R, K]."""
+    return np.moveaxis(values.reshape(*values.shape[:2], -1), 2, 0)
+
+
+def _finding(
+    by_run: np.ndarray, spreads: list[Spread], bounds: Pair | None, within: Range | None
+) -> Finding:
+    mean = by_run.mean(axis=0)
+    variance, below, above, needs_range = (
+        np.reshape(column, mean.shape) for column in zip(*spreads, strict=True)
+    )
+    # An unbiased estimate may lie outside the bounds, and the truth is then nearer to them.
+    centre = mean if bounds is None else np.clip(mean, *bounds)
+    rounding = 10 * ROUNDING * (np.abs(mean) + (within[1] - within[0] if within else 0))
+    low = np.minimum(mean - below, centre - below / 2) - rounding
+    high = np.maximum(mean + above, centre + above / 2) + rounding
+    low, high = _inside((low, high), bounds)
+    error = np.where(variance > 0, np.sqrt(variance), (high - low) / 2 / NORMAL_QUANTILE)
+    assumes = within is None and bool(needs_range.any())
+    return Finding(ErrorBar(mean, error, (low, high)), by_run, bounds, variance, assumes)
+
+
+def _inside(interval: Pair, bounds: Pair | None) -> Pair:
+    low, high = interval if bounds is None else np.clip(interval, *bounds)
+    return low, high

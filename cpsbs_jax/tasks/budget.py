@@ -1,0 +1,122 @@
+"""How a budget of N sequences' worth of steps is spent, and the control variates that go with it."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cpsbs_jax.backends.flax.padding import padded_length
+from cpsbs_jax.backends.model import Model
+from cpsbs_jax.estimators import coefficients
+from cpsbs_jax.estimators.controls import Controlled, Features, token_sizes
+from cpsbs_jax.estimators.matching import Reference
+from cpsbs_jax.estimators.wide import Draws
+from cpsbs_jax.options import EstimateOptions
+from cpsbs_jax.plugins import import_function
+
+# A run's cache grows as its width times max_new_tokens. The width must not follow the memory at
+# hand, or results would.
+_MOST_TOKENS, _WIDEST, _NARROWEST = 1 << 16, 256, 16
+# A constraint's weights do not sum to 1, so its error can only come from independent runs.
+CONSTRAINED_RUNS = 4
+# Coefficients for a user's metric are fitted on a second run. Halving the width pays only where a
+# run is far from holding all the probability.
+_FIT_FROM = {"budget": 32, "temperature": 0.5, "max_new_tokens": 17}
+_MOST_REFERENCE_TOKENS, _MOST_FEATURES = 512, 64
+
+
+class Split(NamedTuple):
+    width: int
+    runs: int
+
+
+def split(budget: int, max_new_tokens: int, least_runs: int = 1) -> Split:
+    """As few runs as can be: at a low temperature the error falls much faster than width^−½."""
+    widest = min(max(_MOST_TOKENS // max_new_tokens, _NARROWEST), _WIDEST)
+    runs = max(math.ceil(budget / widest), min(least_runs, budget))
+    return Split(math.ceil(budget / runs), runs)
+
+
+class Controls:
+    """The control variates of one job, for these metrics: built-in names, and a user's own."""
+
+    def __init__(
+        self,
+        model: Model,
+        references: Sequence[list[str]],
+        built_in: Sequence[str],
+        users: Sequence[str],
+        options: EstimateOptions,
+    ):
+        self._model, self._temperature = model, options.temperature
+        features = options.features
+        self._features = import_function(features) if isinstance(features, str) else features
+        worth_fitting = all(getattr(options, name) >= least for name, least in _FIT_FROM.items())
+        self._tuned = {name: coefficients.tuned()[name] for name in coefficients.tuned() if name in built_in}
+        self._fitted = {*users, *built_in} if features else set(users if worth_fitting else ())
+        self.corrected = self._fitted | self._tuned.keys() | {"entropy"} & set(built_in)
+        self._ids = [
+            self._reference_ids(own[0]) if own and (self._tuned or features) else []
+            for own in references
+        ]
+        self._size = padded_length(max(map(len, self._ids), default=1))
+        self._steps = options.max_new_tokens
+        self.least_runs = 2 if self._fitted else 1
+
+    def strategy(self, k: int) -> Controlled:
+        return Controlled(
+            k,
+            sizes=token_sizes(self._model.token_bytes),
+            compares=bool(self._tuned),
+            features=self._features,
+            own_count=self._count(self._features) if self._features else 0,
+        )
+
+    def given(self, line: int, runs: int) -> Reference:
+        return Reference.of(self._ids[line - 1], self._model.token_bytes, self._size).for_runs(runs)
+
+    def correct(
+        self, line: int, metric: str, values: np.ndarray, draws: Draws, sums: dict[str, np.ndarray]
+    ) -> np.ndarray:
+        """values [R, K, ...] less their prediction from the centred sums [R, K, D] of features."""
+        if not all(np.isfinite(own).all() for own in sums.values()):
+            raise ValueError(f"line {line}: features must be finite for every possible token")
+        if metric == "entropy":
+            # What is left is the sum of each step's exact entropy.
+            values = values + sums["general"][..., 0]
+        elif metric in self._tuned and self._ids[line - 1]:
+            scaled = coefficients.scaled(sums, self._temperature, len(self._ids[line - 1]))
+            values = values - scaled @ self._tuned[metric]
+        if metric not in self._fitted:
+            return values
+        offered = np.concatenate([sums[g] for g in ("general", "own") if g in sums], axis=-1)
+        columns = np.moveaxis(values.reshape(*values.shape[:2], -1), 2, 0)
+        predicted = [coefficients.cross_fitted(draws, offered, column) for column in columns]
+        return values - np.stack(predicted, axis=-1).reshape(values.shape)
+
+    def _reference_ids(self, reference: str) -> list[int]:
+        model = self._model
+        # A model that continues a prompt begins its answer with a space.
+        space = " " * (model.continues_prompt and not model.chat and not reference[0].isspace())
+        ids = model.encode_target(space + reference, end_token=False)
+        return [token for token in ids if token < model.vocabulary][:_MOST_REFERENCE_TOKENS]
+
+    def _count(self, features: Features) -> int:
+        """D, once the user's function is known to run and to give [V] or [V, D]."""
+        vocabulary, ints = self._model.vocabulary, (self._steps, (), self._size)
+        tokens, length, ids = (jnp.zeros(shape, jnp.int32) for shape in ints)
+        try:
+            log_probs = jnp.zeros(vocabulary, jnp.float32)
+            shape = jax.eval_shape(features, tokens, length, log_probs, ids).shape
+        except Exception as error:  # it is the user's code
+            reason = str(error).partition("\n")[0]
+            raise ValueError(f"features(tokens, length, log_probs, reference) raised: {reason}") from None
+        if shape[:1] != (vocabulary,) or len(shape) > 2 or not 0 < math.prod(shape[1:]) <= _MOST_FEATURES:
+            raise ValueError(
+                f"features must give [{vocabulary}] or [{vocabulary}, D] with D up to "
+                f"{_MOST_FEATURES}; got {list(shape)}"
+            )
+        return math.prod(shape[1:])
