@@ -49,7 +49,9 @@ def run(settings: Settings) -> list[Row]:
     return rows
 
 
-def _collect(model: cpsbs_jax.Model, pairs: list[tuple[str, str]], temperature: float) -> list[Line]:
+def _collect(
+    model: cpsbs_jax.Model, pairs: list[tuple[str, str]], temperature: float
+) -> list[Line]:
     options = Options(k=_K, temperature=temperature, max_new_tokens=96)
     runner = model.runner(model.encode_sources([source for source, _ in pairs]), options)
     strategy = controls.Controlled(_K, sizes=controls.token_sizes(model.token_bytes), compares=True)
@@ -64,7 +66,12 @@ def _collect(model: cpsbs_jax.Model, pairs: list[tuple[str, str]], temperature: 
         sums = coefficients.scaled(beams.report, temperature, len(ids[line - 1]))
         outputs, (source, reference) = Outputs(model, (), beams), pairs[line - 1]
         values = {
-            name: _centred(draws, outputs.values(lambda t, f=text_metric(name): f(t, [reference], source), ""))
+            name: _centred(
+                draws,
+                outputs.values(
+                    lambda texts, f=text_metric(name): f(texts, [reference], source), ""
+                ),
+            )
             for name in METRICS
         }
         lines.append((_centred(draws, sums), values))

@@ -8,8 +8,10 @@ import importlib
 from typing import TYPE_CHECKING
 
 __all__ = [
+    "Answers",
     "Beams",
     "Choice",
+    "Comparison",
     "Decision",
     "Decoder",
     "Estimate",
@@ -22,11 +24,14 @@ __all__ = [
     "Model",
     "Prompt",
     "Rescored",
+    "Results",
     "Sample",
     "Score",
     "Scorer",
     "Strategy",
     "Target",
+    "answers",
+    "compare",
     "corpus_means",
     "cps",
     "custom_generate",
@@ -39,7 +44,9 @@ __all__ = [
     "load",
     "mbr",
     "models",
+    "read_records",
     "read_samples",
+    "report",
     "rescore",
     "run_keys",
     "sample",
@@ -52,15 +59,36 @@ __all__ = [
 
 if TYPE_CHECKING:
     from cpsbs_jax import cps, estimators, models, steps, strategies, training
-    from cpsbs_jax.api import custom_generate, estimate, mbr, rescore, sample, score
+    from cpsbs_jax.api import (
+        answers,
+        compare,
+        custom_generate,
+        estimate,
+        mbr,
+        rescore,
+        sample,
+        score,
+    )
     from cpsbs_jax.backends.flax.model import from_flax
     from cpsbs_jax.backends.keys import run_keys
     from cpsbs_jax.backends.loading import from_transformers, load
     from cpsbs_jax.backends.model import Model
     from cpsbs_jax.history import History
     from cpsbs_jax.models.transformer import Prompt
+    from cpsbs_jax.pages.page import report
     from cpsbs_jax.records.jsonl import read_samples
-    from cpsbs_jax.records.kinds import Decision, Estimate, Hypothesis, Rescored, Sample, Score
+    from cpsbs_jax.records.kinds import (
+        Answers,
+        Comparison,
+        Decision,
+        Estimate,
+        Hypothesis,
+        Rescored,
+        Sample,
+        Score,
+    )
+    from cpsbs_jax.records.reading import read_records
+    from cpsbs_jax.records.results import Results
     from cpsbs_jax.rerank.length_model import LengthModel
     from cpsbs_jax.search.loop import decode
     from cpsbs_jax.search.scoring import sequence_log_probs
@@ -80,7 +108,7 @@ if TYPE_CHECKING:
 else:
     # Imported on first use, so that the command can take over Ctrl-C before JAX loads.
     _HOMES = {
-        "api": "custom_generate estimate mbr rescore sample score",
+        "api": "answers compare custom_generate estimate mbr rescore sample score",
         "backends.flax.model": "from_flax",
         "backends.keys": "run_keys",
         "backends.loading": "from_transformers load",
@@ -88,7 +116,10 @@ else:
         "history": "History",
         "models.transformer": "Prompt",
         "records.jsonl": "read_samples",
-        "records.kinds": "Decision Estimate Hypothesis Rescored Sample Score",
+        "records.kinds": "Answers Comparison Decision Estimate Hypothesis Rescored Sample Score",
+        "records.reading": "read_records",
+        "records.results": "Results",
+        "pages.page": "report",
         "rerank.length_model": "LengthModel",
         "search.loop": "decode",
         "search.scoring": "sequence_log_probs",

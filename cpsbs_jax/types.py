@@ -86,6 +86,7 @@ class Strategy(struct.PyTreeNode):
 
     weighted: ClassVar[bool] = True  # a sampler, whose results carry estimator weights
     distinct: ClassVar[bool] = True  # no sequence is returned twice
+    takes_sizes: ClassVar[bool] = False  # its weights hold for children that do not sum to 1
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_kind", type(self))

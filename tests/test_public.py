@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 LAYERS = [
     *("types", "arrays", "checked", "history", "plugins", "storage", "text", "cps", "targets"),
     *("strategies", "search", "steps", "models", "estimators", "rerank", "training", "options"),
-    *("keywords", "records", "backends", "tasks", "api", "cli", "__main__"),
+    *("keywords", "records", "backends", "tasks", "pages", "calling", "api", "cli", "__main__"),
 ]
 SHORT = {"k": 3, "max_new_tokens": 4}
 
@@ -53,10 +53,11 @@ def test_nothing_needs_torch_until_it_is_used():
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
 
 
-@pytest.mark.parametrize("call", ["Score", "Sample", "Estimate", "Mbr"])
+@pytest.mark.parametrize("call", ["ScoreCall", "Sample", "Estimate", "Answers", "Mbr"])
 def test_every_option_has_a_type(call):
     typed = getattr(keywords, f"{call}Keywords").__annotations__
-    assert set(typed) == set(getattr(options, f"{call}Options").names())
+    own = getattr(options, f"{call.removesuffix('Call')}Options").names()
+    assert set(typed) == {*own, *options.TableOptions.names() * (call != "Mbr")}
 
 
 @pytest.mark.slow

@@ -1,8 +1,9 @@
 """From a name to a model, on whichever back end can run it."""
 
+import dataclasses
 import importlib.util
 import os
-from typing import TYPE_CHECKING, Literal, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from cpsbs_jax.backends.flax.model import FlaxModel
 from cpsbs_jax.backends.model import Model
@@ -107,6 +108,12 @@ def from_transformers(
     check_segment(prefix, "the prefix")
     how = Reading.of(reading)
     return loading.wrap(model, tokenizer, prefix, chat, how, language, source_language)
+
+
+def load_like(model: Model, name: str | os.PathLike[str]) -> Model:
+    """Another checkpoint that reads its inputs as `model` does."""
+    how: dict[str, Any] = dataclasses.asdict(model.reading)
+    return load(name, prefix=model.prefix, chat=model.chat, **how)
 
 
 def check_model(model: object) -> None:

@@ -1,13 +1,14 @@
 """What every back end's model is to a task: a way from text to ids, and two ways to run on ids."""
 
 import abc
+import dataclasses
 import datetime
 import functools
 import numbers
 import os
 from collections.abc import Iterable, Sequence, Sized
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import numpy as np
 
@@ -16,8 +17,7 @@ from cpsbs_jax.models.checkpoint import Checkpoint
 from cpsbs_jax.models.transformer import Prompt
 from cpsbs_jax.options import MAX_TOKENS, Options, ScoreOptions
 from cpsbs_jax.rerank.length_model import LengthModel
-from cpsbs_jax.targets.stop import stop_automaton
-from cpsbs_jax.targets.target import Target
+from cpsbs_jax.text.chat import Message, as_messages
 from cpsbs_jax.text.lines import check_segment
 from cpsbs_jax.text.tokenizer import Tokenizer
 from cpsbs_jax.types import Decoder, PyTree
@@ -25,8 +25,8 @@ from cpsbs_jax.types import Decoder, PyTree
 if TYPE_CHECKING:
     from cpsbs_jax.backends.runner import PairScorer, Runner
 
-# Text, token ids that are taken as they are, or for a speech model the path of an audio file.
-Source = str | Sequence[int] | os.PathLike[str]
+# Text, chat messages, token ids that are taken as they are, or the path of an audio file.
+Source = str | Sequence[Message] | Sequence[int] | os.PathLike[str]
 # A source as the model reads it: ids, or an audio clip. A blank source has the length 0.
 Encoded = Sized
 Pair = tuple[Encoded, list[int]]  # a source, and the ids of a target
@@ -81,6 +81,10 @@ class Model(abc.ABC):
         """The sources, after the prefix, as one padded batch [B, S] for `decode`."""
         raise ValueError(f"the functional layer needs the flax back end, not {self.backend}")
 
+    def chatting(self) -> Self:
+        """The same model, with its inputs wrapped in the chat template."""
+        return self if self.chat else dataclasses.replace(cast(Any, self), chat=True)
+
     @property
     def hears(self) -> bool:
         """Whether its inputs are audio files."""
@@ -112,7 +116,9 @@ class Model(abc.ABC):
         """A source as records and metrics show it."""
         if isinstance(source, str | os.PathLike):
             return os.fspath(source)
-        return self.tokenizer.decode(list(map(int, source)))
+        if messages := as_messages(source):
+            return messages[-1]["content"]
+        return self.tokenizer.decode(as_ids(source) or [])
 
     def encode_sources(self, sources: Sequence[Source], new_tokens: int = 0) -> list[Encoded]:
         """Each source's ids, or none for a blank one, with room for `new_tokens` after them."""
@@ -122,7 +128,9 @@ class Model(abc.ABC):
 
     def encode_line(self, line: int, source: Source, new_tokens: int = 0) -> Encoded:
         ids = as_ids(source)
-        if ids is None:
+        if messages := as_messages(source, f"line {line}"):
+            ids = self._encode_messages(messages)
+        elif ids is None:
             text = check_segment(source, f"line {line}")
             ids = self.encode_source(text) if text.strip() else []
         self.check_ids(line, ids)
@@ -130,20 +138,24 @@ class Model(abc.ABC):
         return ids
 
     def encode_source(self, source: str) -> list[int]:
-        controls, tokenizer = self.reading.control_tokens, self.tokenizer
-        if not self.chat and controls is None:
-            return tokenizer.encode(self.prefix + source)
-        # The first part may hold control tokens, and the second stays text.
-        trusted, plain = {
-            None: ("", self.prefix + source),
-            "prefix": (self.prefix, source),
-            "input": (self.prefix + source, ""),
-        }[controls]
+        if self.chat:
+            return self._encode_messages([{"role": "user", "content": source}])
+        if self.reading.control_tokens is None:
+            return self.tokenizer.encode(self.prefix + source)
+        trusted, plain = self.reading.divide(self.prefix, source)
+        return self.tokenizer.encode_around(lambda text: trusted + text, [plain], framed=True)
 
-        def surround(plain: str) -> str:
-            return self._render(trusted + plain) if self.chat else trusted + plain
+    def _encode_messages(self, messages: list[Message]) -> list[int]:
+        """The prefix goes before the last message's content."""
+        prefixes = [""] * (len(messages) - 1) + [self.prefix]
+        divided = map(self.reading.divide, prefixes, (m["content"] for m in messages))
+        trusted, plain = zip(*divided, strict=True)
 
-        return tokenizer.encode_around(surround, [plain], framed=not self.chat)
+        def surround(*plain: str) -> str:
+            parts = zip(messages, trusted, plain, strict=True)
+            return self._render([m | {"content": a + b} for m, a, b in parts])
+
+        return self.tokenizer.encode_around(surround, plain)
 
     def encode_target(self, target: str, end_token: bool = True) -> list[int]:
         """The ids with which the model would write `target`."""
@@ -192,15 +204,6 @@ class Model(abc.ABC):
         if prompt:
             self.check_positions(line, prompt, output)
 
-    def target(self, options: ScoreOptions, stops: Sequence[str] = ()) -> Target:
-        def number(value: float | None) -> np.float32 | None:
-            return None if value is None else np.float32(value)
-
-        names = "temperature", "top_p", "min_p", "epsilon"
-        numbers: dict = {name: number(getattr(options, name)) for name in names}
-        stop = self._stop_automaton(stops) if stops else None
-        return Target(top_k=options.top_k, stop=stop, **numbers)
-
     def fit_length_model(self, sources: Sequence[Source], targets: Sequence[str]) -> LengthModel:
         """The `length_model` option of beam search, from parallel text."""
         pairs = zip(self.encode_sources(sources), targets, strict=True)
@@ -216,28 +219,17 @@ class Model(abc.ABC):
         """Whether an output's text has the space with which its first token begins."""
         return self.continues_prompt or not self.tokenizer.drops_first_space
 
-    def _stop_automaton(self, stops: Sequence[str]) -> np.ndarray:
-        controls, writable = self.tokenizer.pieces.controls, set(b"".join(self.token_bytes))
-        tokens = {
-            s: controls[s] for s in stops if controls.get(s, self.vocabulary) < self.vocabulary
-        }
-        for stop in stops:
-            if stop not in tokens and not set(stop.encode()) <= writable:
-                raise ValueError(f"this model cannot write the stop string {stop!r}")
-        return stop_automaton(stops, self.token_bytes, tokens.values(), self.first_space_counts)
-
-    def _render(self, question: str, answer: str | None = None) -> str:
-        messages = [{"role": "user", "content": question}]
-        if answer is not None:
-            messages.append({"role": "assistant", "content": answer})
+    def _render(self, messages: list[Message], opens: bool = True) -> str:
         date = datetime.datetime.fromisoformat(self.reading.date)
-        return self.tokenizer.template.render(messages, date, opens=answer is None)
+        return self.tokenizer.template.render(messages, date, opens)
 
     @functools.cached_property
     def _turn(self) -> tuple[str, int | None]:
         """The space that the chat template puts before an answer, and the token that ends one."""
-        before, found, after = self._render("?", _ANSWER).partition(_ANSWER)
-        opening = " " if found and before == self._render("?") + " " else ""
+        asked = [{"role": "user", "content": "?"}]
+        answered = self._render([*asked, {"role": "assistant", "content": _ANSWER}], opens=False)
+        before, found, after = answered.partition(_ANSWER)
+        opening = " " if found and before == self._render(asked) + " " else ""
         end = self.tokenizer.first_control(after)
         return opening, None if end is None else self.tokenizer.pieces.controls[end]
 

@@ -30,6 +30,12 @@ class Reading:
             raise ValueError(f"date must be like 2025-12-31; got {self.date!r}") from None
         object.__setattr__(self, "date", date.isoformat(timespec="seconds"))
 
+    def divide(self, prefix: str, text: str) -> tuple[str, str]:
+        """prefix + text as a part that may hold control tokens, and a part that stays text."""
+        if self.control_tokens == "input":
+            return prefix + text, ""
+        return (prefix, text) if self.control_tokens == "prefix" else ("", prefix + text)
+
     @classmethod
     def of(cls, given: ReadingKeywords) -> "Reading":
         for name in given.keys() - ReadingKeywords.__annotations__.keys():

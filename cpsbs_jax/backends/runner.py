@@ -11,6 +11,7 @@ import numpy as np
 
 from cpsbs_jax.backends.memory import Batch
 from cpsbs_jax.backends.model import Encoded, Model
+from cpsbs_jax.backends.target import decoding_target
 from cpsbs_jax.options import Options
 from cpsbs_jax.search.steps import PerToken, Rules
 from cpsbs_jax.types import Beams, PyTree, Strategy
@@ -49,7 +50,7 @@ class Runner(abc.ABC):
 
     def __init__(self, model: Model, inputs: Sequence[Encoded], options: Options):
         self.model, self.inputs, self.options = model, inputs, options
-        self.target = model.target(options, options.stops)
+        self.target = decoding_target(model, options)
         self.batch = functools.cache(self._plan)
 
     @abc.abstractmethod
@@ -99,8 +100,9 @@ class Runner(abc.ABC):
             for unit, part in enumerate(group):
                 beams = _take(results, (unit, slice(part.runs)))
                 if beams.failed.any():
+                    other = ", or the potential gave NaN or +inf" * bool(self.options.potential)
                     raise FloatingPointError(
-                        f"line {part.line}: the model gave NaN or infinite logits"
+                        f"line {part.line}: the model gave NaN or infinite logits{other}"
                     )
                 found[part.line].append(beams)
         return {line: jax.tree.map(lambda *x: np.concatenate(x), *p) for line, p in found.items()}

@@ -1,6 +1,8 @@
 """The flags that several commands have."""
 
 import dataclasses
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,7 +10,11 @@ import jax
 from cpsbs_jax.backends import loading
 from cpsbs_jax.backends.model import Model
 from cpsbs_jax.checked import Checked, option
-from cpsbs_jax.text.lines import read_parallel
+from cpsbs_jax.cli import terminal
+from cpsbs_jax.options import TableOptions
+from cpsbs_jax.tasks.data import Data
+from cpsbs_jax.text.lines import display_name, read_parallel
+from cpsbs_jax.text.tables import looks_like_a_table, read_table
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,22 +49,45 @@ class ModelFlags(Checked):
 
 
 @dataclasses.dataclass(frozen=True)
-class InputFlags(Checked):
+class InputFlags(TableOptions):
     input: str | None = option(
         None,
         str,
-        "The sources, one to a line; - is standard input. For speech, audio files' paths.",
+        "The sources, one to a line, or a table; - is standard input. For speech, audio files.",
     )
     encoding: str = option("utf-8", str, "The encoding of the text files.")
     jsonl: bool = option(
         False, bool, "The input is JSON Lines, as a name ending in .jsonl implies."
     )
 
-    def read(self, *beside: str) -> list[list[str]]:
-        """The sources, and the files that go with them line by line."""
+    def read(self, beside: Sequence[str] = (), chat: bool = False) -> Data:
+        """The inputs. `beside` names files of references, which go with them line by line."""
         if not self.input:
             raise ValueError("--input is required: a file, or - for standard input")
-        return read_parallel([self.input, *beside], self.encoding, self.jsonl)
+        given: list[Any]
+        if self.has_fields:
+            given, streams = read_table(self.input, self.encoding), self.read_beside(beside)
+            if streams and len(streams[0]) != len(given):
+                counts = f"{len(given)} rows, but {beside[0]} has {len(streams[0])} lines"
+                raise ValueError(f"{display_name(self.input)} has {counts}")
+        else:
+            given, *streams = read_parallel([self.input, *beside], self.encoding, self.jsonl)
+            if looks_like_a_table(self.input) and not self.jsonl:
+                terminal.warn_at_start(
+                    f"{self.input} looks like a table, and is read one input to a line; "
+                    "give --input_field or --template"
+                )
+        references = list(zip(*streams, strict=True)) if streams else None
+        spelled = {name: _with_line_feeds(getattr(self, name)) for name in ("template", "system")}
+        return Data.of(given, references, dataclasses.replace(self, **spelled), chat, self.encoding)
+
+    def read_beside(self, names: Sequence[str]) -> list[list[str]]:
+        return read_parallel(list(names), self.encoding) if names else []
+
+
+def _with_line_feeds(text: str | None) -> Any:
+    """A command line spells a line feed as \\n, and \\\\n stays as the two characters."""
+    return text and re.sub(r"\\(\\?n)", lambda match: "\n" if match[1] == "n" else match[1], text)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,8 +118,9 @@ class HostFlags(Checked):
 def refuse_unused(*groups: Checked, keep: tuple[str, ...] = ()) -> None:
     """For flags of sampling, when saved samples are read."""
     for group in groups:
+        unset = group.of({})
         for field in dataclasses.fields(group):
-            if getattr(group, field.name) != field.default and field.name not in keep:
+            if getattr(group, field.name) != getattr(unset, field.name) and field.name not in keep:
                 raise ValueError(
                     f"--{field.name} is for sampling, so it does nothing with --samples"
                 )

@@ -7,13 +7,13 @@ import numpy as np
 
 from cpsbs_jax.checked import Checked, option
 from cpsbs_jax.cli import terminal, writing
-from cpsbs_jax.cli.common import HostFlags, InputFlags, ModelFlags, OutputFlags
+from cpsbs_jax.cli.common import HostFlags, InputFlags, ModelFlags, OutputFlags, refuse_unused
 from cpsbs_jax.cli.run import Run
-from cpsbs_jax.options import EstimateOptions
+from cpsbs_jax.options import FOR_SAVED_SAMPLES, EstimateOptions
 from cpsbs_jax.records.kinds import Estimate
 from cpsbs_jax.strategies.named import METHODS
 from cpsbs_jax.tasks.corpus import corpus_means
-from cpsbs_jax.tasks.estimate import Estimating
+from cpsbs_jax.tasks.estimate import Estimating, EstimatingSaved
 from cpsbs_jax.tasks.estimate_plan import DEFAULT_METHOD, ESTIMATORS, Plan
 
 _SAMPLERS = [name for name, strategy in METHODS.items() if strategy.weighted]
@@ -27,9 +27,11 @@ class PlanFlags(Checked):
     metric: Sequence[str] | None = option(
         None,
         list,
-        "A list of bleu, chrf, wer, entropy, length, module:function. By default entropy, and "
-        "bleu if there are references.",
+        "A list of bleu, chrf, wer, exact_match, contains, f1, entropy, length, kl, probability, "
+        "module:function. By default entropy, and bleu if there are references.",
     )
+    against: str | None = option(None, str, "The second model of kl: a hub name or a folder.")
+    samples: str | None = option(None, str, "A file from `cpsbs sample`, in place of a model.")
 
 
 FLAGS = InputFlags, OutputFlags, ModelFlags, PlanFlags, EstimateOptions, HostFlags
@@ -44,29 +46,44 @@ def run(
     hosts: HostFlags,
 ) -> None:
     this = Run("estimate", out)
-    this.reads([files.input, *own.references])
-    plan = Plan(own.method, own.estimator, own.metric, bool(own.references), options)
-    sources, *streams = files.read(*own.references)
-    references = list(zip(*streams, strict=True)) if streams else None
+    this.shows_summary = files.has_fields
+    named = own.method, own.estimator, own.metric
+    job: Estimating | EstimatingSaved
+    if own.samples:
+        refuse_unused(loading, hosts, options, keep=FOR_SAVED_SAMPLES)
+        refuse_unused(own, keep=("references", "estimator", "metric", "samples"))
+        saved, judges = this.read_saved(own.samples, files, own.references)
+        plan = Plan(*named, judges, options, saved.typical)
+        this.has(options)
+        job, lines = EstimatingSaved(saved, plan, options), list(saved.sources)
+    else:
+        plan = Plan(*named, bool(own.references or files.references_field), options)
+        data = this.read(files, own.references, loading.chat)
+        this.depends_on(references=data.references)
+        model, against = this.load(loading, files, hosts, data.chat), None
+        if own.against:
+            same = {"prefix": model.prefix, "chat": model.chat, **vars(model.reading)}
+            against = loading.load(model=own.against, revision=None, **same)
+            this.uses(against)
+            this.settings |= {"against": own.against, "against_revision": against.fingerprint}
+        options = this.decodes(options, model, files.encoding)
+        job = Estimating(model, data.sources, data.references, plan, options, against)
+        this.hears(model, job.inputs)
+        lines = list(writing.numbered(data.sources))
     metrics = list(dict.fromkeys(row.metric for row in plan.rows))
-    this.settings |= {"method": own.method, "estimator": own.estimator, "metric": metrics}
+    this.settings |= {"method": list(own.method), "estimator": own.estimator, "metric": metrics}
     this.calls(metric=metrics, method=own.method)
-    this.depends_on(input=sources, references=references)
-    this.signs(metrics, options.tokenize, len(streams))
-    model = this.load(loading, files, hosts)
-    job = Estimating(model, sources, references, plan, this.decodes(options, model, files.encoding))
-    this.hears(model, job.inputs)
+    this.signs(metrics, options.tokenize, max(len(own.references), 1))
     for reason in plan.skipped:
         terminal.say(f"note: {reason}")
     records: list[Estimate] = []
 
     def watch(record: Estimate) -> None:
-        job.check_shapes([record])
+        job.recorder.check_shapes([record])
         records.append(record)
         if np.ndim(record.estimate) and not this.corrections:
             this.corrections.append("each component of a vector has its own interval, or none")
 
-    lines = writing.numbered(sources)
     writing.write(
         this, job, Estimate, lines, watch, lambda: {"corpus_means": corpus_means(records)}
     )

@@ -7,7 +7,17 @@ from types import ModuleType
 
 from cpsbs_jax.cli import process
 
-COMMANDS = ("sample", "score", "estimate", "mbr", "rescore", "train")
+COMMANDS = (
+    "sample",
+    "score",
+    "estimate",
+    "answers",
+    "compare",
+    "report",
+    "mbr",
+    "rescore",
+    "train",
+)
 
 
 def main() -> None:

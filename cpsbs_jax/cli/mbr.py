@@ -11,7 +11,7 @@ from cpsbs_jax.cli.run import Run
 from cpsbs_jax.cli.sample import MethodFlags
 from cpsbs_jax.options import MbrOptions, SampleOptions
 from cpsbs_jax.records.kinds import Decision
-from cpsbs_jax.tasks.mbr import Deciding, by_line, match_references
+from cpsbs_jax.tasks.mbr import Deciding, by_line, ids_of, match_references
 from cpsbs_jax.text.metrics import text_metric
 
 
@@ -55,6 +55,7 @@ def run(
         refuse_unused(loading, own, options, hosts)
         saved = by_line(this.saved_samples(pool.samples, files.encoding))
         this.depends_on_samples("samples", itertools.chain(*saved))
+        this.ids = ids_of(saved)
         job, lines = Deciding.of_saved(saved, others, deciding), [each[0].line for each in saved]
     else:
         sampling, sources = sample.prepare(this, files, loading, own, options, hosts)

@@ -22,6 +22,11 @@ def notes_path(records: Path) -> Path:
     return records.with_name(f"{records.name}.run.json")
 
 
+def with_notes(names: Iterable[str]) -> list[str]:
+    """Files of records, and the notes beside them."""
+    return [each for name in names for each in (name, f"{name}.run.json")]
+
+
 def check_outputs(outputs: Iterable[str | None], inputs: Iterable[str | None]) -> None:
     """Refuses an output that cannot be written, or that would write over another file in use."""
     used = [name for name in inputs if name]

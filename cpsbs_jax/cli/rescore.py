@@ -11,7 +11,7 @@ from cpsbs_jax.cli.common import OutputFlags
 from cpsbs_jax.cli.run import Run, model_notes
 from cpsbs_jax.options import ScoreOptions
 from cpsbs_jax.records.kinds import Rescored
-from cpsbs_jax.tasks.mbr import by_line
+from cpsbs_jax.tasks.mbr import by_line, ids_of
 from cpsbs_jax.tasks.rescore import Rescoring, Scorer
 
 
@@ -51,6 +51,7 @@ def run(own: ScorerFlags, out: OutputFlags, text: TextFlags) -> None:
     forward: dict[str, Any] = {name: sampled.get(name) for name in ("date", "audio_folder")}
     names = "prefix", "chat", "revision", "language", "source_language", "control_tokens"
     forward |= {name: getattr(own, name) for name in names}
+    forward["chat"] = own.chat or any(sample.messages for sample in samples)
     terms: list[tuple[str | None, dict[str, Any], float, str]] = [
         (own.model, forward, own.weight, "forward"),
         (own.reverse_model, {"prefix": own.reverse_prefix}, own.reverse_weight, "reverse"),
@@ -74,6 +75,7 @@ def run(own: ScorerFlags, out: OutputFlags, text: TextFlags) -> None:
         by_line(samples),
         ScoreOptions(batch_size=own.batch_size, memory_gb=own.memory_gb),
     )
+    this.ids = ids_of(lines)
     job, numbers = Rescoring(lines, scorers, own.top, sizes), [line[0].line for line in lines]
     writing.write(this, job, Rescored, numbers, best.add, table=best.leaves_room_for_table)
     best.write()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,13 +11,17 @@ from cpsbs_jax.backends.model import Encoded, Model
 from cpsbs_jax.checked import Checked
 from cpsbs_jax.cli import corrections, output
 from cpsbs_jax.cli.common import HostFlags, InputFlags, ModelFlags, OutputFlags
-from cpsbs_jax.options import Options
+from cpsbs_jax.options import Options, TableOptions
 from cpsbs_jax.records.jsonl import read_samples, samples_digest
-from cpsbs_jax.records.kinds import Sample
+from cpsbs_jax.records.kinds import Id, Sample
+from cpsbs_jax.targets.constraints import schema
+from cpsbs_jax.tasks.data import Data
+from cpsbs_jax.tasks.saved import Saved
 from cpsbs_jax.text.lines import read_parallel
 from cpsbs_jax.text.metrics import SACREBLEU_METRICS, signature
 
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\"}
+_NAME_CODE = ("future_cost", "potential", "features", "normalize")
 AnyOptions = TypeVar("AnyOptions", bound=Options)
 
 
@@ -33,6 +37,8 @@ class Run:
         self.warnings: list[str] = []
         # What this version does otherwise than the first, for these settings.
         self.corrections: list[str] = []
+        self.ids: Mapping[int, Id | None] = {}
+        self.shows_summary = False  # whether the terminal gets the corpus means beside a file
         self.reads([])
 
     def reads(self, files: Iterable[str | Path | None]) -> None:
@@ -49,11 +55,36 @@ class Run:
     def depends_on(self, **texts: object) -> None:
         self.settings |= {f"{name}_sha256": storage.digest(text) for name, text in texts.items()}
 
+    def read(self, files: InputFlags, beside: Sequence[str] = (), chat: bool = False) -> Data:
+        self.reads([files.input, files.shots, *beside])
+        data = files.read(beside, chat)
+        self.depends_on(input=data.sources)
+        if data.ids is not None:
+            self.depends_on(ids=data.ids)
+            self.ids = data.id_by_line()
+        if given := {n: getattr(files, n) for n in TableOptions.names() if getattr(files, n)}:
+            self.notes["table"] = given
+        return data
+
+    def read_saved(self, name: str, files: InputFlags, beside: Sequence[str]) -> tuple[Saved, bool]:
+        """Saved samples with the references of these files, and whether there are any."""
+        samples, references, ids = self.saved_samples(name, files.encoding), None, None
+        self.depends_on_samples("samples", samples)
+        if files.input or files.has_fields:
+            _, _, references, ids, _ = self.read(files, beside)
+        elif beside:
+            self.reads(beside)
+            references = list(zip(*files.read_beside(beside), strict=True))
+        self.depends_on(references=references)
+        saved = Saved.of(samples, references, ids)
+        self.ids = saved.ids
+        return saved, references is not None
+
     def signs(self, metrics: Sequence[object], tokenize: str, references: int) -> None:
         used = [name for name in SACREBLEU_METRICS if name in metrics]
         self.notes["signatures"] = {name: signature(name, tokenize, references) for name in used}
 
-    def load(self, flags: ModelFlags, files: InputFlags, hosts: HostFlags) -> Model:
+    def load(self, flags: ModelFlags, files: InputFlags, hosts: HostFlags, chat: bool) -> Model:
         """The model, with a resumed run's date, and the folder of a list of clips."""
         hosts.join()
         stored = output.stored_notes(self.out.output) if self.out.resume else {}
@@ -63,7 +94,7 @@ class Run:
             else Path.cwd()
         )
         date = flags.date or stored.get("date")
-        model = flags.load(date=date, audio_folder=str(folder))
+        model = flags.load(chat=chat, date=date, audio_folder=str(folder))
         if hosts.coordinator and model.backend != "flax":
             raise ValueError("--coordinator needs the flax back end")
         self.settings |= model_settings(model, flags)
@@ -85,15 +116,17 @@ class Run:
             self.reads(options.length_model)
             fitted = model.fit_length_model(*read_parallel(options.length_model, encoding))
         stop = stops[0] if len(stops) == 1 else stops or None
-        options = dataclasses.replace(options, stop=stop, length_model=fitted)
+        self.reads([options.json_schema])
+        loaded = options.json_schema and schema.load(options.json_schema)
+        options = dataclasses.replace(options, stop=stop, length_model=fitted, json_schema=loaded)
         self.has(options)
-        self.calls(future_cost=[vars(options)["future_cost"]])
         self.corrections += corrections.of_decoding(model, stops)
         return options
 
     def has(self, *groups: Checked) -> None:
         for group in groups:
             self.settings |= dataclasses.asdict(group)
+            self.calls(**{name: [vars(group).get(name)] for name in _NAME_CODE})
 
     def hears(self, model: Model, inputs: Iterable[Encoded]) -> None:
         if clips := model.input_files(inputs):
@@ -102,7 +135,7 @@ class Run:
 
     def saved_samples(self, name: str, encoding: str) -> list[Sample]:
         """The records of `cpsbs sample`, with a warning if their run did not finish."""
-        self.reads([name, output.notes_path(Path(name)) if name != "-" else None])
+        self.reads(output.with_notes([name]))
         if output.notes_of(name).get("complete") is False:
             self.notes["samples_complete"] = False
             self.warnings.append(f"the run that wrote {name} did not finish, so lines are missing")

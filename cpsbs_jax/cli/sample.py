@@ -45,14 +45,12 @@ def prepare(
     options: SampleOptions,
     hosts: HostFlags,
 ) -> tuple[Sampling, list[str]]:
-    """The job, and its sources."""
-    this.reads([files.input])
+    """The job, and its sources as records show them."""
     build_strategies([own.method], vars(options))  # a mistake is refused before the model loads
-    (sources,) = files.read()
+    data = this.read(files, chat=loading.chat)
     this.has(own)
     this.calls(method=[own.method])
-    this.depends_on(input=sources)
-    model = this.load(loading, files, hosts)
-    job = Sampling(model, sources, own.method, this.decodes(options, model, files.encoding))
+    model = this.load(loading, files, hosts, data.chat)
+    job = Sampling(model, data.sources, own.method, this.decodes(options, model, files.encoding))
     this.hears(model, job.inputs)
-    return job, sources
+    return job, list(map(model.source_text, data.sources))

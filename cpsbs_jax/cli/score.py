@@ -28,16 +28,17 @@ def run(
     options: ScoreOptions,
     hosts: HostFlags,
 ) -> None:
-    if not own.targets:
-        raise ValueError("--targets is required")
+    if bool(own.targets) == bool(files.references_field):
+        raise ValueError("--targets is required, or else a table's --references_field")
     this = Run("score", out)
-    this.reads([files.input, own.targets])
-    sources, targets = files.read(own.targets)
-    model = this.load(loading, files, hosts)
+    data = this.read(files, [own.targets] if own.targets else [], loading.chat)
+    sources = data.sources
+    targets = [each[0] for each in data.references or ()] if own.targets else data.targets()
+    model = this.load(loading, files, hosts, data.chat)
     job = Scoring.of_text(model, sources, targets, options, own.end_token)
     this.settings["end_token"] = own.end_token
     this.has(options)
-    this.depends_on(input=sources, targets=targets)
+    this.depends_on(targets=targets)
     this.hears(model, (source for source, _ in job.pairs))
     if out.resume:
         this.corrections += corrections.of_pairs(model, targets, job.pairs, own.end_token)

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from cpsbs_jax.cli.output import Sink
 from cpsbs_jax.cli.terminal import printable
-from cpsbs_jax.records.kinds import Decision, Estimate, Rescored, Sample, Score
+from cpsbs_jax.records.kinds import Answers, Comparison, Decision, Estimate, Rescored, Sample, Score
 
 _LAYOUTS = {
     Sample: ("{:>5} {:>6} {:>9} {:>10}  {}", "line", "repeat", "log_prob", "weight", "text"),
@@ -18,26 +18,46 @@ _LAYOUTS = {
         "{:>5} {:<14} {:<10} {:<8} {:>9} {:>9}  {:<20} {}",
         *("line", "method", "estimator", "metric", "estimate", "std_error", "95% interval", ""),
     ),
+    Answers: ("{:>5} {:>8}  {:<18} {}", "line", "correct", "95% interval", "answers"),
+    Comparison: (
+        "{:<12} {:>9} {:>9} {:>10}  {:<20} {:<20} {}",
+        *("metric", "a", "b", "a - b", "on these inputs", "on others like them", ""),
+    ),
     Decision: ("{:>5} {:>9}  {}", "line", "utility", "text"),
     Rescored: ("{:>5} {:>9}  {}", "line", "score", "text"),
 }
 
 
+_MEANS = "{:<12} {:>9}  {:<20} {:<20} {}"
+_MEANS_HEADER = "corpus mean", "estimate", "on these inputs", "on others like them", ""
+
+
 class Table(Sink):
-    def __init__(self, kind: type):
+    def __init__(self, kind: type, header: bool = True):
         self._layout, *names = _LAYOUTS[kind]
-        self._pending = [tuple(names)]
+        self._pending = [tuple(names)] * header
+        self._has_rows, self._means_are_rows = header, header and kind is Estimate
 
     def add(self, records: list[Any]) -> None:
         rows, self._pending = self._pending + [row for r in records for row in _rows(r)], []
-        encoding = sys.stdout.encoding or "utf-8"
-        for row in rows:
-            text = printable(self._layout.format(*row)).rstrip()
-            tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding))
-        sys.stdout.flush()
+        _show(self._layout, rows)
 
     def finish(self, results: dict[str, Any]) -> None:
-        self.add(results.get("corpus_means", []))
+        means = results.get("corpus_means", [])
+        self.add(means if self._means_are_rows else [])
+        # Methods and estimators share a metric's spread over inputs, so the first stands for all.
+        first = {mean.metric: mean for mean in reversed(means)}
+        rows = [row for mean in means if first[mean.metric] is mean for row in _mean_rows(mean)]
+        if rows and (not self._means_are_rows or means[0].interval_over_inputs):
+            _show(_MEANS, [("",) * 5] * self._has_rows + [_MEANS_HEADER, *rows])
+
+
+def _show(layout: str, rows: list[tuple]) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    for row in rows:
+        text = printable(layout.format(*row)).rstrip()
+        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    sys.stdout.flush()
 
 
 def _rows(record: Any) -> Iterator[tuple]:
@@ -57,6 +77,17 @@ def _rows(record: Any) -> Iterator[tuple]:
         )
     elif isinstance(record, Estimate):
         yield from _estimate_rows(record)
+    elif isinstance(record, Answers):
+        correct: dict = dict(record.correct or {})
+        best = (f"{each['answer']} ({each['probability']:.2f})" for each in record.answers[:3])
+        interval = _span(*correct.get("interval") or (None, None))
+        yield record.line, _figure(correct.get("estimate")), interval, ", ".join(best)
+    elif isinstance(record, Comparison):
+        figures = [record.a, record.b, record.difference]
+        figures += [*_ends(record.interval), *_ends(record.interval_over_inputs)]
+        for metric, own in _components(record.metric, figures):
+            spans = _span(*own[3:5]), _span(*own[5:])
+            yield metric, *map(_figure, own[:3]), *spans, "biased" * (not record.unbiased)
     else:
         name = "score" if isinstance(record, Rescored) else "expected_utility"
         for entry in record.top or [{name: None, "text": ""}]:
@@ -64,15 +95,38 @@ def _rows(record: Any) -> Iterator[tuple]:
 
 
 def _estimate_rows(record: Estimate) -> Iterator[tuple]:
-    """One row for each component of the metric."""
-    figures = record.estimate, record.std_error, *(record.interval or (None, None))
-    columns = np.broadcast_arrays(*(np.ravel(np.array(figure, object)) for figure in figures))
     notes = ["biased"] * (not record.unbiased) + [w.replace("_", " ") for w in record.warnings]
-    for i, (estimate, error, low, high) in enumerate(zip(*columns, strict=True)):
-        metric = f"{record.metric}[{i}]" if np.ndim(record.estimate) else record.metric
-        interval = "-" if low is None else f"{_figure(low)} to {_figure(high)}"
+    figures = [record.estimate, record.std_error, *_ends(record.interval)]
+    for metric, (estimate, error, low, high) in _components(record.metric, figures):
         name = record.line or "mean", record.method, record.estimator, metric
-        yield *name, _figure(estimate), _figure(error, ".3g"), interval, ", ".join(notes)
+        yield *name, _figure(estimate), _figure(error, ".3g"), _span(low, high), ", ".join(notes)
+
+
+def _mean_rows(mean: Estimate) -> Iterator[tuple]:
+    figures = [mean.estimate, *_ends(mean.interval), *_ends(mean.interval_over_inputs)]
+    for metric, own in _components(mean.metric, figures):
+        yield (
+            metric,
+            _figure(own[0]),
+            _span(*own[1:3]),
+            _span(*own[3:]),
+            "biased" * (not mean.unbiased),
+        )
+
+
+def _components(metric: str, figures: list[Any]) -> Iterator[tuple[str, tuple]]:
+    """The name and the figures of each component of a metric."""
+    columns = np.broadcast_arrays(*(np.ravel(np.array(figure, object)) for figure in figures))
+    for i, own in enumerate(zip(*columns, strict=True)):
+        yield f"{metric}[{i}]" if np.ndim(figures[0]) else metric, own
+
+
+def _ends(interval: list[Any] | None) -> list[Any]:
+    return interval or [None, None]
+
+
+def _span(low: float | None, high: float | None) -> str:
+    return "-" if low is None else f"{_figure(low)} to {_figure(high)}"
 
 
 def _figure(value: float | None, form: str | None = None) -> str:

@@ -16,12 +16,12 @@ from cpsbs_jax.models.stored import Unsupported
 from cpsbs_jax.options import EstimateOptions
 from cpsbs_jax.records.notices import WARNINGS
 from cpsbs_jax.tasks.corpus import corpus_means
+from cpsbs_jax.tasks.data import Data
 from cpsbs_jax.tasks.estimate import Estimating
 from cpsbs_jax.tasks.estimate_plan import DEFAULT_METHOD, Plan
 from cpsbs_jax.tasks.train import State, Training
 from cpsbs_jax.tasks.train_options import TrainOptions
-from cpsbs_jax.text.lines import read_parallel
-from cpsbs_jax.text.metrics import is_decomposed
+from cpsbs_jax.text.scripts import is_decomposed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +42,11 @@ FLAGS = InputFlags, RunFlags, ModelFlags, TrainOptions
 
 
 def run(files: InputFlags, own: RunFlags, loading: ModelFlags, options: TrainOptions) -> None:
-    if not own.output or bool(own.references) == bool(own.targets):
-        raise ValueError("train needs --output, and one of --references and --targets")
-    if bool(own.eval_input) != bool(own.eval_references):
+    if not own.output or sum(map(bool, (own.references, own.targets, files.references_field))) != 1:
+        raise ValueError(
+            "train needs --output, and one of --references, --targets and --references_field"
+        )
+    if bool(own.eval_input) != bool(own.eval_references) and not files.references_field:
         raise ValueError("--eval_input and --eval_references go together")
     if loading.dtype != "float32":
         raise ValueError("training needs --dtype=float32: bfloat16 would round the updates away")
@@ -62,22 +64,21 @@ def _train(
     loading: ModelFlags,
     options: TrainOptions,
 ) -> None:
-    sources, *streams = files.read(*(own.references or [str(own.targets)]))
-    references = list(zip(*streams, strict=True))
-    held_out = []
+    data = files.read([own.targets] if own.targets else own.references, loading.chat)
+    sources, references, held_out = data.sources, data.references or [], None
     if own.eval_input:
-        held_out = read_parallel(
-            [own.eval_input, *own.eval_references], files.encoding, files.jsonl
+        held_out = dataclasses.replace(files, input=own.eval_input).read(
+            own.eval_references, data.chat
         )
     try:
         Checkpoint.find(loading.model, loading.revision, weights=False).check_supported()
     except Unsupported as error:
         raise ValueError(f"training needs the flax back end, and there {error}") from None
-    model = loading.load(date=loading.date or folder.notes.get("date"))
+    model = loading.load(chat=data.chat, date=loading.date or folder.notes.get("date"))
     job = Training(model, sources, references, options)
     if len(job.lines) < len(sources):
         terminal.say(f"note: {len(sources) - len(job.lines)} pairs with a blank side are left out")
-    if any(map(is_decomposed, streams + held_out[1:])):
+    if any(map(is_decomposed, [*references, *((held_out and held_out.references) or ())])):
         job.warnings.append(WARNINGS["decomposed_reference"])
     settings = dataclasses.asdict(options) | model_settings(model, loading)
     settings |= {
@@ -86,7 +87,7 @@ def _train(
     }
     settings["metric_sha256"] = plugins.source_digest([options.metric, options.method])
     corrected = corrections.of_model(model) + corrections.of_decoding(model, ())
-    corrected += corrections.of_pairs(model, streams[0], job.pairs, end=True)
+    corrected += corrections.of_pairs(model, data.targets(), job.pairs, end=True)
     start = job.start(folder.like_stored(model.params))
     state, log = folder.begin(settings, model_notes(model), corrected, start)
     del start
@@ -131,15 +132,12 @@ def _advance(job: Training, state: State, folder: TrainFolder) -> tuple[State, d
         raise FloatingPointError(f"stopped at step {state.step + 1}, as {error}; {left}") from None
 
 
-def _evaluate(
-    model: Model, files: list[list[str]], options: TrainOptions, memory_gb: float
-) -> dict[str, Any]:
+def _evaluate(model: Model, data: Data, options: TrainOptions, memory_gb: float) -> dict[str, Any]:
     shared = "k", "temperature", "max_new_tokens", "seed", "tokenize"
     given = {name: getattr(options, name) for name in shared} | {"memory_gb": memory_gb}
     settings = EstimateOptions(repeats=2, **given)
-    references = list(zip(*files[1:], strict=True))
     plan = Plan([DEFAULT_METHOD], ["ht"], [options.metric], True, settings)
-    job = Estimating(model, files[0], references, plan, settings)
+    job = Estimating(model, data.sources, data.references, plan, settings)
     means = corpus_means(record for records in job() for record in records)
     if not means:
         raise ValueError("every line of --eval_input is blank")

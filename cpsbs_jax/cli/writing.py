@@ -12,6 +12,7 @@ from cpsbs_jax.cli import output, terminal
 from cpsbs_jax.cli.run import Run
 from cpsbs_jax.cli.table import Table
 from cpsbs_jax.records.notices import Notices
+from cpsbs_jax.tasks.data import with_ids
 from cpsbs_jax.tasks.job import Job
 
 Record = TypeVar("Record")
@@ -27,6 +28,7 @@ def write(
     table: bool = True,
 ) -> None:
     """Writes the records of `lines`. `watch` sees each; `results` then sums the run up."""
+    job = with_ids(job, run.ids)
     if jax.process_index():
         for _ in job(_agreed(0)):
             pass
@@ -55,7 +57,10 @@ def write(
                 written += len(records)
                 bar.update(written // per_input - done)
                 done = written // per_input
-        sink.finish(results() | {"warnings": known + notices.messages()})
+        summary = results()
+        sink.finish(summary | {"warnings": known + notices.messages()})
+    if name and not output.is_stream(name) and run.shows_summary:
+        Table(kind, header=False).finish(summary)
     for message in notices.messages() if lines else ["the input is empty"]:
         terminal.say(f"warning: {message}")
 

@@ -23,6 +23,7 @@ from cpsbs_jax.types import Choice, Hypotheses
 # (tokens [T], length, log_probs [V], reference ids [S] padded with −1) -> [V] or [V, D]
 Features = Callable[[Array, Array, Array, Array], Array]
 
+GROUPS = ("general", "reference", "own")
 GENERAL = ("log_prob", "words", "characters", "ends", "ends_early")
 WITH_REFERENCE = ("likeliest", "ends_excess", "words_in_excess", "log_prob_early", *matching.NAMES)
 _ROWS_AT_ONCE = 8

@@ -7,7 +7,8 @@ from scipy import special
 
 from cpsbs_jax.estimators import wide
 from cpsbs_jax.estimators.bounds import Range, found_mass, sure_bounds
-from cpsbs_jax.estimators.error_bars import ROUNDING, ErrorBar
+from cpsbs_jax.estimators.error_bars import ROUNDING, ErrorBar, error_bar
+from cpsbs_jax.estimators.weighted import weighted_estimate
 from cpsbs_jax.estimators.wide import NORMAL_QUANTILE, Draws, Spread
 
 Pair = tuple[np.ndarray, np.ndarray]
@@ -73,6 +74,19 @@ def from_wide_runs(
         for own, less in zip(_components(values), _components(corrected), strict=True)
     ]
     return _finding(by_run, spreads, evidence.bounds(values, within), within)
+
+
+def from_repeats(evidence: Evidence, values: np.ndarray, within: Range | None) -> Finding:
+    """E[f] with Student's interval over the runs, for any sampler."""
+    by_run = weighted_estimate(evidence.log_weight, values)
+    return Finding(error_bar(by_run), by_run, evidence.bounds(values, within))
+
+
+def draws_of(evidence: Evidence, method: str) -> Draws | None:
+    """For a method whose single run gives an error bar."""
+    if method in ("ancestral", "arithmetic"):
+        return Draws(np.exp(evidence.log_weight), np.exp(evidence.log_weight))
+    return evidence.draws if method == "pivotal" else None
 
 
 def given_constraint(evidence: Evidence, values: np.ndarray, within: Range | None) -> Finding:

@@ -117,6 +117,4 @@ def _longer(run: Array) -> Array:
 
 
 def _is_mark(character: str) -> bool:
-    return (
-        character not in "'’-" and unicodedata.category(character)[0] in "PS"
-    )
+    return character not in "'’-" and unicodedata.category(character)[0] in "PS"

@@ -86,14 +86,14 @@ def read_samples(path: str | os.PathLike[str], encoding: str = "utf-8") -> list[
     for number, line in enumerate(read_lines(str(path), encoding), 1):
         try:
             if line.strip():
-                samples.append(_checked(from_line(line, Sample)))
+                samples.append(checked_sample(from_line(line, Sample)))
         except ValueError as error:
             where = f"{display_name(str(path))}, line {number},"
             raise ValueError(f"{where} is no record of `cpsbs sample`: {error}") from None
     return samples
 
 
-def _checked(sample: Sample) -> Sample:
+def checked_sample(sample: Sample) -> Sample:
     texts = [("source", sample.source), *(("text", h.text) for h in sample.hypotheses)]
     numbers = [("line", sample.line), *(("log_prob", h.log_prob) for h in sample.hypotheses)]
     numbers += [("log_weight", h.log_weight) for h in sample.hypotheses if h.log_weight is not None]

@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 # A number, or for a vector metric a list of them; None where there is none.
 Figure = Any
+Id = str | int  # from a table's id_field
 
 
 def added(default: Callable[[], object] = lambda: None) -> Any:
@@ -24,6 +25,7 @@ class Hypothesis:
     log_weight: float | None  # the `ht` weight; None for a search
     finished: bool  # False if the length limit cut it
     score: float | None = None  # what a beam search with a corrected score ranks by
+    log_potential: float | None = added()  # log φ, under a potential
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,9 @@ class Sample:
     hypotheses: list[Hypothesis]  # most probable first
     dropped_mass: float | None = None  # under keep_mass: an estimate of the probability left out
     warnings: list[str] = added(list)  # keys of WARNINGS
+    id: Id | None = added()
+    messages: list[dict[str, str]] = added(list)  # if the input was a chat; `source` is its last
+    constraint: str | None = added()  # its kind; the weights then sum to its probability
 
     @property
     def best(self) -> str:
@@ -53,6 +58,7 @@ class Score:
     tokens: list[int]
     log_prob: float | None  # −inf, written as null, if a truncation excludes the target
     model_log_prob: float | None
+    id: Id | None = added()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +78,72 @@ class Estimate:
     dropped_mass: float | None = None
     unfinished: int = 0  # sequences that the length limit cut
     warnings: list[str] = dataclasses.field(default_factory=list)  # keys of WARNINGS
+    id: Id | None = added()
+    bounds: list[Figure] | None = added()  # they always hold; for a metric with a known range
+    # Where the error bar is from inside the runs: std_error², but 0 if all their draws agree.
+    variance: Figure = added()
+    interval_over_inputs: list[Figure] | None = added()  # a corpus mean's, on other such inputs
+    log_estimate: float | None = added()  # of `probability`
+
+
+class Chance(TypedDict):
+    """A probability. A sampler whose one run gives no error bar has None for those parts."""
+
+    estimate: float
+    interval: list[float] | None
+    variance: float | None
+    bounds: NotRequired[list[float]]
+    # For pass@k: two estimates, whose expectations lie below the truth and above it.
+    bracket: NotRequired[list[float]]
+
+
+class Answer(TypedDict):
+    answer: str
+    probability: float
+    interval: list[float] | None
+    correct: NotRequired[bool]
+
+
+class WeightedText(TypedDict):
+    text: str
+    weight: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Answers:
+    """The distribution over answers for one input."""
+
+    line: int
+    source: str
+    answers: list[Answer]  # most probable first
+    majority: str | None = None
+    entropy: float | None = None  # of the answers, in nats
+    no_answer_mass: float = 0.0  # of outputs in which `extract` found nothing
+    unfinished_mass: float = 0.0  # of outputs that the length limit cut; they count as they are
+    unseen_mass: float | None = None  # of the sequences that no run found
+    unfinished: int = 0
+    biased: list[str] = dataclasses.field(default_factory=list)  # the names of such fields
+    samples: list[WeightedText] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    id: Id | None = added()
+    references: list[str] = added(list)
+    correct: Chance | None = added()
+    pass_at: dict[str, Chance] = added(dict)  # keyed by k
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """The mean of one metric's paired differences, a − b."""
+
+    metric: str
+    difference: Figure
+    interval: list[Figure] | None  # 95%, on these inputs
+    interval_over_inputs: list[Figure] | None  # 95%, on others like them
+    a: Figure
+    b: Figure
+    inputs: int
+    unbiased: bool
+    warnings: list[str] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +156,7 @@ class Decision:
     top: list[dict[str, Any]]  # the best few, each with `text` and `expected_utility`
     unfinished: int = 0
     warnings: list[str] = added(list)
+    id: Id | None = added()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,3 +167,4 @@ class Rescored:
     text: str
     score: float | None
     top: list[dict[str, Any]]  # the best few, each with `text`, `score` and its `parts`
+    id: Id | None = added()

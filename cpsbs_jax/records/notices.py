@@ -15,6 +15,11 @@ WARNINGS = {
     "decomposed_reference": "a reference has decomposed accents, which score lower; convert to NFC",
     "unspaced_script": "the text has no spaces between words, so a metric on words is an exact "
     "match in effect; for BLEU give --tokenize=zh or char, or else use chrf",
+    "assumed_range": "nearly all draws agree and the metric's range is not known, so the interval "
+    "assumes one; give metric_range",
+    "no_survivor": "no sequence met the constraint; raise k, the budget or max_new_tokens",
+    "empty_gold": "a gold answer is nothing once it is normalised; consider --normalize=lower",
+    "no_answer": "extract found no answer in any output",
     "hidden_tokens": "an output has a token that writes nothing, such as <unk>, so its text "
     "lacks what the model meant there",
 }

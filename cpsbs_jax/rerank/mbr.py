@@ -29,9 +29,9 @@ def expected_utilities(
         return np.concatenate([block @ shares for block in blocks])
     function, complaint = text_metric(utility), "a utility must give one finite number"
     expected = np.zeros(len(candidates))
-    for i, candidate in enumerate(candidates):
-        row = as_numbers([function(candidate, [other], source) for other in weights], complaint)
-        if row.ndim != 1:
+    for other, share in zip(weights, shares, strict=True):
+        column = as_numbers(function(list(candidates), [other], source), complaint)
+        if column.ndim != 1:
             raise ValueError(complaint)
-        expected[i] = gain_sign(utility) * row @ shares
-    return expected
+        expected += share * column
+    return gain_sign(utility) * expected

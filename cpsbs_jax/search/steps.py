@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from cpsbs_jax.search import steering
+from cpsbs_jax.search.steering import Steering
 from cpsbs_jax.targets.target import Target
 from cpsbs_jax.types import Beams, Choice, Hypotheses, PyTree, Strategy, TakesGiven
 
@@ -35,6 +37,8 @@ class Rules(struct.PyTreeNode):
         if self.per_token is not None and not self.strategy.weighted:
             name = type(self.strategy).__name__
             raise ValueError(f"{name} is a search, and has no stepwise estimate")
+        if self.per_token is not None and self.target.conditions:
+            raise ValueError("there is no stepwise estimate under a constraint")
 
 
 class Prediction(NamedTuple):
@@ -56,6 +60,7 @@ class Run(NamedTuple):
     target_state: Array  # [K]
     stepwise: Array | None
     failed: Array
+    steering: Steering | None  # under a constraint
 
     @property
     def live(self) -> Array:
@@ -119,20 +124,35 @@ def init(
         target_state=blank,
         stepwise=stepwise,
         failed=jnp.bool_(False),
+        steering=Steering.start(log_prob) if rules.target.conditions else None,
     )
 
 
 def advance(rules: Rules, run: Run, seen: Prediction) -> tuple[Run, Move]:
     """One step of a run that has a live slot. `seen` [K, ...] is `idle` for the other slots."""
-    beam = run.hypotheses
-    choice, strategy_state, draw_failed = _choose(rules, run, seen)
+    every_token = jnp.arange(seen.log_probs.shape[1])
+    beam = run.hypotheses._replace(
+        ends=_follow(rules, run.target_state[:, None], every_token)[0],
+        log_coverage=seen.log_coverage,
+    )
+    offered, course = seen.log_probs, run.steering
+    has_children, failed = seen.model_offset > -jnp.inf, jnp.isnan(seen.model_offset).any()
+    if course is not None:
+        factors = steering.log_factors(rules.target, rules.strategy, course, beam)
+        offered = steering.steered(rules.strategy, course, seen.log_probs, factors)
+        has_children = (offered > -jnp.inf).any(axis=1)
+        if rules.target.potential is not None:
+            failed |= jnp.isnan(offered).any()
+    choice, strategy_state, draw_failed = _choose(rules, run, beam, offered, has_children)
+    if course is not None:
+        course = steering.follow(rules.target, course, choice, seen.log_probs, factors)
     parent, token, valid = choice.parent, choice.token, choice.valid
 
     def or_empty(log_value: Array) -> Array:
         return jnp.where(valid, log_value, -jnp.inf).astype(jnp.float32)
 
     step_log_prob = seen.log_probs[parent, token]
-    log_prob = or_empty(beam.log_prob[parent] + step_log_prob)
+    log_prob = or_empty(beam.log_prob[parent] + offered[parent, token])
     ends, target_state = _follow(rules, run.target_state[parent], token)
     grows = ~beam.finished[parent]
     hypotheses = Hypotheses(
@@ -155,21 +175,26 @@ def advance(rules: Rules, run: Run, seen: Prediction) -> tuple[Run, Move]:
         model_log_prob=or_empty(run.model_log_prob[parent] + model_step),
         target_state=target_state,
         stepwise=stepwise,
-        failed=jnp.isnan(seen.model_offset).any() | draw_failed,
+        failed=failed | draw_failed,
+        steering=course,
     )
     return after, Move(parent, token, after.live)
 
 
 def finish(rules: Rules, run: Run) -> Beams:
     """The run's results, most probable first."""
-    beam = run.hypotheses
+    beam, report = run.hypotheses, rules.strategy.report(run.strategy_state)
+    by_slot = rules.strategy.report_slots(run.strategy_state)
+    if run.steering is not None:
+        beam = steering.unsteered(run.steering, beam)
+        ceiling = steering.log_ceiling(rules.target, rules.strategy, run.steering)
+        report = report | {"log_ceiling": ceiling}
+        by_slot = by_slot | {"log_potential": run.steering.log_factor}
     order = jnp.argsort(-beam.log_prob)
 
     def void_if_failed(value: Array) -> Array:
         return jnp.where(run.failed, jnp.nan, value)
 
-    by_slot = rules.strategy.report_slots(run.strategy_state)
-    report = {name: figures[order] for name, figures in by_slot.items()}
     return Beams(
         tokens=beam.tokens[order],
         length=beam.length[order],
@@ -181,27 +206,25 @@ def finish(rules: Rules, run: Run) -> Beams:
         valid=beam.log_prob[order] > -jnp.inf,
         failed=run.failed,
         stepwise=jax.tree.map(void_if_failed, run.stepwise),
-        report=report | rules.strategy.report(run.strategy_state),
+        report=report | {name: figures[order] for name, figures in by_slot.items()},
     )
 
 
-def _choose(rules: Rules, run: Run, seen: Prediction) -> tuple[Choice, PyTree, Array]:
+def _choose(
+    rules: Rules, run: Run, beam: Hypotheses, log_probs: Array, has_children: Array
+) -> tuple[Choice, PyTree, Array]:
     """The strategy's choice with zeros in its empty slots, its new state, and whether it failed."""
-    beam, every_token = run.hypotheses, jnp.arange(seen.log_probs.shape[1])
-    ends = _follow(rules, run.target_state[:, None], every_token)[0]
-    view = beam._replace(
-        ends=ends | (beam.step + 1 == rules.max_steps), log_coverage=seen.log_coverage
-    )
+    view = beam._replace(ends=beam.ends | (beam.step + 1 == rules.max_steps))
     with jax.named_scope("selection"):
         key = jax.random.fold_in(run.key, beam.step)
-        choice, state = rules.strategy.select(key, run.strategy_state, view, seen.log_probs)
+        choice, state = rules.strategy.select(key, run.strategy_state, view, log_probs)
     failed = jnp.bool_(False)
     if choice.log_weight is not None:
         # With nothing left to draw from, a run is over and has not failed.
-        has_children = ((beam.log_prob > -jnp.inf) & (seen.model_offset > -jnp.inf)).any()
-        failed = has_children & (choice.valid & jnp.isnan(choice.log_weight)).any()
+        can_draw = ((beam.log_prob > -jnp.inf) & has_children).any()
+        failed = can_draw & (choice.valid & jnp.isnan(choice.log_weight)).any()
     # A slot that had to take an impossible child is a dead end.
-    log_prob = beam.log_prob[choice.parent] + seen.log_probs[choice.parent, choice.token]
+    log_prob = beam.log_prob[choice.parent] + log_probs[choice.parent, choice.token]
     valid = choice.valid & (log_prob != -jnp.inf)
     parent, token = (jnp.where(valid, x, 0).astype(jnp.int32) for x in choice[:2])
     return choice._replace(parent=parent, token=token, valid=valid), state, failed

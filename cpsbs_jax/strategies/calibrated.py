@@ -18,6 +18,8 @@ class Calibrated(Strategy):
     Weights are divided by the realised π, so a loose fit costs variance and no bias.
     """
 
+    takes_sizes = True
+
     def select(
         self, key: Array, state: PyTree, hypotheses: Hypotheses, log_probs: Array
     ) -> tuple[Choice, PyTree]:

@@ -42,7 +42,10 @@ def _as_option(method: str, field: dataclasses.Field) -> tuple[str, type, Any]:
 
 
 if TYPE_CHECKING:
-    MethodOptions = Checked
+
+    @dataclasses.dataclass(frozen=True)
+    class MethodOptions(Checked): ...
+
 else:
     # Every strategy's options, each None unless it is given.
     MethodOptions = dataclasses.make_dataclass(

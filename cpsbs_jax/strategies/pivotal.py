@@ -24,6 +24,8 @@ class Pivotal(Strategy):
     close to its expectation. Both affect the variance alone.
     """
 
+    takes_sizes = True
+
     stratify: bool = strategy_option(
         True, described(bool, "--nostratify gives plain ordered pivotal sampling."), static=True
     )

@@ -1,1 +1,1 @@
-"""The distribution that is sampled: temperature, truncation and stops."""
+"""The distribution that is sampled: temperature, truncation, stops and constraints."""

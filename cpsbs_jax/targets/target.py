@@ -1,5 +1,7 @@
 """The distribution that is sampled: the model, tempered, and truncated or stopped if asked."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -7,6 +9,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from cpsbs_jax.arrays import largest, nucleus_floor
+from cpsbs_jax.targets.constraints.constraint import Constraint
+
+# (tokens [T], length, finished) -> log φ
+Potential = Callable[[Array, Array, Array], Array | float]
 
 
 class Target(struct.PyTreeNode):
@@ -15,6 +21,9 @@ class Target(struct.PyTreeNode):
     A truncation keeps the most probable token, and every tie with the last one that it keeps.
     `stop` [states, V] is an automaton over tokens that starts in state 0; a sequence ends, as it
     does at an end token, on reaching state −1.
+
+    Under a `constraint` or a `potential` the weights are those of p(y)·φ(y) over the sequences that
+    finish, with φ = 0 outside the constraint. They sum to an estimate of Z = Σ p(y)·φ(y).
     """
 
     temperature: Array | float = 1.0
@@ -23,6 +32,12 @@ class Target(struct.PyTreeNode):
     min_p: Array | float | None = None
     epsilon: Array | float | None = None
     stop: ArrayLike | None = None
+    constraint: Constraint | None = None
+    potential: Potential | None = struct.field(pytree_node=False, default=None)
+
+    @property
+    def conditions(self) -> bool:
+        return self.constraint is not None or self.potential is not None
 
     def log_probs(self, logits: Array) -> tuple[Array, Array]:
         """Log-probabilities [V], and c: a kept token's under the model is temperature·log p + c.

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 from cpsbs_jax.backends.model import Encoded, Model, Source
+from cpsbs_jax.options import Options
 from cpsbs_jax.records.notices import LineWarnings
+from cpsbs_jax.text.chat import as_messages
 from cpsbs_jax.text.lines import check_segment
-from cpsbs_jax.text.metrics import is_unspaced
+from cpsbs_jax.text.scripts import is_unspaced
 
 References = Sequence[str | Sequence[str]]
 
@@ -31,6 +33,8 @@ class InputWarnings(LineWarnings):
 
     def of_source(self, line: int, source: Source, ids: Encoded) -> None:
         model = self._model
+        if messages := as_messages(source):
+            source = "\n".join(message["content"] for message in messages)
         if not isinstance(source, str) or not isinstance(ids, list) or not ids:
             return
         self._lacking(line, "a source", model.prefix + source, ids)
@@ -66,6 +70,16 @@ class InputWarnings(LineWarnings):
                 f"{what} has {lacked[:40]!r}, which the vocabulary lacks, so it reads as unknown"
             )
             self.add(line, message, what)
+
+
+def choice_warnings(model: Model, sources: Sequence[Source], options: Options) -> list[str]:
+    """A model that continues a prompt writes a space first, which a choice has to allow."""
+    if not options.choices or model.chat or not model.continues_prompt:
+        return []
+    ends_in_word = any(isinstance(source, str) and source[-1:].strip() for source in sources)
+    if not ends_in_word or any(choice[:1].isspace() for choice in options.choices):
+        return []
+    return ["no choice begins with a space, so each is joined to its prompt; a regex can allow one"]
 
 
 def source_warnings(

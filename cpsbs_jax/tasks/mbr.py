@@ -8,9 +8,10 @@ import numpy as np
 
 from cpsbs_jax.estimators.weighted import weights_are_unusable
 from cpsbs_jax.options import MbrOptions
-from cpsbs_jax.records.kinds import Decision, Sample
+from cpsbs_jax.records.kinds import Decision, Id, Sample
 from cpsbs_jax.rerank.mbr import expected_utilities
-from cpsbs_jax.text.metrics import is_unspaced, splits_at_spaces
+from cpsbs_jax.text.metrics import splits_at_spaces
+from cpsbs_jax.text.scripts import is_unspaced
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,10 +42,16 @@ def by_line(samples: Iterable[Sample]) -> list[list[Sample]]:
     """Each line's samples, in the order of the lines."""
     lines: dict[int, list[Sample]] = {}
     for sample in samples:
+        if not isinstance(sample, Sample):
+            raise ValueError(f"expected the records of `sample`, not a {type(sample).__name__}")
         lines.setdefault(sample.line, []).append(sample)
         if sample.source != lines[sample.line][0].source:
             raise ValueError(f"the samples of line {sample.line} are for different sources")
     return [lines[line] for line in sorted(lines)]
+
+
+def ids_of(lines: Iterable[list[Sample]]) -> dict[int, Id | None]:
+    return {samples[0].line: samples[0].id for samples in lines}
 
 
 def match_references(
@@ -66,7 +73,7 @@ def decide(samples: list[Sample], references: list[Sample], options: MbrOptions)
     hypotheses = sorted((h for s in samples for h in s.hypotheses), key=lambda h: -h.log_prob)
     pool = [h for sample in references for h in sample.hypotheses]
     if not hypotheses or not pool:
-        return Decision(line, "", None, [])
+        return Decision(line, "", None, [], warnings=["no_survivor"] * bool(samples[0].constraint))
     if len({h.log_weight is None for h in pool}) > 1:
         raise ValueError(f"line {line} mixes the results of a search with weighted samples")
     if pool[0].log_weight is None:
@@ -80,7 +87,7 @@ def decide(samples: list[Sample], references: list[Sample], options: MbrOptions)
     ranked = sorted(zip(candidates, utilities.tolist(), strict=True), key=lambda pair: -pair[1])
     top = [{"text": text, "expected_utility": value} for text, value in ranked[: options.top]]
     weighted, on_words = (
-        pool[0].log_weight is not None,
+        pool[0].log_weight is not None and not references[0].constraint,
         splits_at_spaces(options.utility, options.tokenize),
     )
     # The mean total over the runs, as one row of weights.

@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from cpsbs_jax.backends.model import Model
-from cpsbs_jax.records.kinds import Hypothesis
+from cpsbs_jax.estimators.evidence import Evidence
+from cpsbs_jax.records.kinds import Hypothesis, Sample
 from cpsbs_jax.targets.stop import before_stop
 from cpsbs_jax.text.metrics import as_numbers
 from cpsbs_jax.types import Beams
@@ -18,6 +20,14 @@ class Outputs:
     def __init__(self, model: Model, stops: Sequence[str], beams: Beams):
         self._model, self._stops, self.beams = model, stops, beams
         self.valid = np.asarray(beams.valid)
+
+    @functools.cached_property
+    def evidence(self) -> Evidence:
+        report, identity = self.beams.report, np.zeros(self.valid.shape, np.int64)
+        identity[self.valid] = list(map(hash, self.tokens))
+        log_mass = np.asarray(self.beams.log_prob + report.get("log_potential", 0), np.float64)
+        ceiling = np.exp(report["log_ceiling"], dtype=float) if "log_ceiling" in report else None
+        return Evidence(log_mass, np.asarray(self.beams.log_weight, np.float64), identity, ceiling)
 
     @functools.cached_property
     def tokens(self) -> list[tuple[int, ...]]:
@@ -40,7 +50,7 @@ class Outputs:
         hidden = list(filter(self._model.tokenizer.hidden, np.unique(beams.tokens).tolist()))
         return (np.isin(beams.tokens, hidden) & before_end).any(axis=(1, 2))
 
-    def hypotheses(self, scored: bool = False) -> list[list[Hypothesis]]:
+    def hypotheses(self, scored: bool = False, potential: bool = False) -> list[list[Hypothesis]]:
         """Each run's hypotheses."""
         beams = self.beams
         runs: list[list[Hypothesis]] = [[] for _ in self.valid]
@@ -54,14 +64,50 @@ class Outputs:
                 log_weight=None if beams.log_weight is None else float(beams.log_weight[at]),
                 finished=bool(beams.finished[at]),
                 score=float(beams.score[at]) if scored else None,
+                log_potential=float(beams.report["log_potential"][at]) if potential else None,
             )
             runs[at[0]].append(hypothesis)
         return runs
 
-    def values(self, function: Callable[[str], object], complaint: str) -> np.ndarray:
-        """function(text) [runs, K, ...], zero in empty slots. Each distinct text is scored once."""
+    def values(self, function: Callable[[list[str]], Sequence], complaint: str) -> np.ndarray:
+        """Each text's value [runs, K, ...], zero in empty slots. `function` gets the distinct ones."""
         place = {text: i for i, text in enumerate(dict.fromkeys(self.texts))}
-        distinct = as_numbers(list(map(function, place)), complaint)
+        distinct = as_numbers(function(list(place)), complaint)
         table = np.zeros(self.valid.shape + distinct.shape[1:])
         table[self.valid] = distinct[[place[text] for text in self.texts]]
         return table
+
+
+class SavedOutputs(Outputs):
+    """The same from one line's saved runs, with no model."""
+
+    def __init__(self, samples: Sequence[Sample]):
+        found = [h for sample in samples for h in sample.hypotheses]
+        if any(h.log_weight is None for h in found):
+            raise ValueError(f"{samples[0].method} is a search, so its samples give no estimate")
+        counts = np.array([len(sample.hypotheses) for sample in samples])
+        self.valid = np.arange(max(counts.max(), 1)) < counts[:, None]
+        self.tokens, self.texts = [tuple(h.tokens) for h in found], [h.text for h in found]
+        self.hides_tokens = np.array(["hidden_tokens" in sample.warnings for sample in samples])
+
+        def table(values: list, empty: float = -np.inf) -> Any:
+            filled = np.full(self.valid.shape, empty)
+            filled[self.valid] = values
+            return filled
+
+        report: dict[str, Any] = {}
+        if constraint := samples[0].constraint:
+            report["log_potential"] = table([h.log_potential or 0 for h in found], 0.0)
+            report["log_ceiling"] = np.full(
+                len(samples), np.inf if "potential" in constraint else 0
+            )
+        if samples[0].dropped_mass is not None:
+            report["dropped_mass"] = np.array([sample.dropped_mass for sample in samples], float)
+        known = {
+            "length": table([len(h.tokens) for h in found], 0),
+            "log_prob": table([h.log_prob for h in found]),
+            "log_weight": table([h.log_weight for h in found]),
+            "finished": table([h.finished for h in found], False),
+        }
+        blank: dict[str, Any] = dict.fromkeys(Beams._fields)
+        self.beams = Beams(**blank | known | {"valid": self.valid, "report": report})

@@ -87,6 +87,7 @@ class Rescoring:
         for samples, candidates in zip(self._lines, self._candidates, strict=True):
             line, source = samples[0].line, samples[0].source
             own = scorer.direction == "forward" and source.strip() != ""
+            context = samples[0].messages if own and samples[0].messages else source
             own = own and all(_spells(model, h, whole=False) for h in candidates.values())
             for text, hypothesis in candidates.items():
                 if own and _spells(model, hypothesis, whole=True):
@@ -97,9 +98,11 @@ class Rescoring:
                         if set(ids[-1:]) & set(model.eos_ids)
                         else ids + model.encode_target("")[-1:]
                     )
-                    pair = model.encode_line(line, source), ids
+                    pair = model.encode_line(line, context), ids
                 else:
                     pair = scorer.pair(source, text, line)
+                    if context is not source:
+                        pair = model.encode_pair(line, context, text, end_token=True)
                     scored = source if scorer.direction == "reverse" else text
                     warnings.of_target(line, "", scored, pair[1])
                 model.check_ids(line, pair[1])

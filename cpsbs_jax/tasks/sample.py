@@ -11,8 +11,9 @@ from cpsbs_jax.options import SampleOptions
 from cpsbs_jax.records.kinds import Sample
 from cpsbs_jax.strategies import ScoredBeam
 from cpsbs_jax.strategies.named import Method, build_strategies
-from cpsbs_jax.tasks.inputs import source_warnings
+from cpsbs_jax.tasks.inputs import choice_warnings, source_warnings
 from cpsbs_jax.tasks.outputs import Outputs
+from cpsbs_jax.text.chat import as_messages
 from cpsbs_jax.types import Beams
 
 
@@ -30,7 +31,9 @@ class Sampling:
         self._batch = self._runner.batch(self._strategy.k, options.repeats)
         self._model, self._options = model, options
         self._sources = list(map(model.source_text, sources))
+        self._messages = [as_messages(source) or [] for source in sources]
         self.warnings = source_warnings(model, sources, self.inputs)
+        self.warnings += choice_warnings(model, sources, options)
         self.records_per_input = options.repeats
 
     def __call__(self, skip: int = 0) -> Iterator[list[Sample]]:
@@ -58,14 +61,19 @@ class Sampling:
             return [Sample(line, repeat, source, self._method, []) for repeat in runs]
         outputs = Outputs(self._model, self._options.stops, beams)
         dropped, weights = beams.report.get("dropped_mass"), beams.log_weight
+        constraint, scored = self._options.constraint, isinstance(self._strategy, ScoredBeam)
         records = []
-        for i, hypotheses in enumerate(outputs.hypotheses(isinstance(self._strategy, ScoredBeam))):
+        for i, hypotheses in enumerate(outputs.hypotheses(scored, bool(self._options.potential))):
+            sums_to_one = weights is not None and not constraint
             warnings = {
-                "unusable_weights": weights is not None
-                and weights_are_unusable(np.asarray(weights[i : i + 1])),
+                "unusable_weights": sums_to_one and weights_are_unusable(np.asarray(weights)[[i]]),
                 "hidden_tokens": outputs.hides_tokens[i],
+                "no_survivor": constraint and not hypotheses,
             }
             codes = [code for code, applies in warnings.items() if applies]
             mass = None if dropped is None else float(dropped[i])
-            records.append(Sample(line, runs[i], source, self._method, hypotheses, mass, codes))
+            fields = line, runs[i], source, self._method, hypotheses, mass, codes
+            records.append(
+                Sample(*fields, messages=self._messages[line - 1], constraint=constraint)
+            )
         return records

@@ -12,7 +12,7 @@ from cpsbs_jax import training
 from cpsbs_jax.backends import memory
 from cpsbs_jax.backends.flax.model import FlaxModel
 from cpsbs_jax.backends.flax.padding import pad
-from cpsbs_jax.backends.model import Encoded, Model
+from cpsbs_jax.backends.model import Encoded, Model, Source
 from cpsbs_jax.backends.runner import Request
 from cpsbs_jax.models.transformer import Transformer
 from cpsbs_jax.records.notices import WARNINGS
@@ -24,6 +24,7 @@ from cpsbs_jax.tasks.recipes import RECIPES
 from cpsbs_jax.tasks.score import encode_pairs
 from cpsbs_jax.tasks.train_options import TrainOptions
 from cpsbs_jax.text import metrics
+from cpsbs_jax.text.scripts import is_unspaced
 from cpsbs_jax.types import Beams, PyTree
 
 # Apart from the random streams of `sample` and `estimate`, which evaluation uses.
@@ -45,12 +46,12 @@ class Training:
     """A checked job. Pairs with a blank side are left out; `lines` has the others."""
 
     def __init__(
-        self, model: Model, sources: Sequence[str], references: References, options: TrainOptions
+        self, model: Model, sources: Sequence[Source], references: References, options: TrainOptions
     ):
         if not isinstance(model, FlaxModel) or not isinstance(model.decoder, Transformer):
             raise ValueError("training needs a checkpoint that the flax back end implements")
         self._model, self._decoder, self._recipe = model, model.decoder, RECIPES[options.loss]
-        self._sources, self._options = list(sources), options
+        self._sources, self._options = list(map(model.source_text, sources)), options
         self._references = references_by_line(references, len(sources))
         self._metric = metrics.text_metric(options.metric, options.tokenize)
         (self._strategy,) = build_strategies([options.method], vars(options.sampling)).values()
@@ -61,9 +62,7 @@ class Training:
         self.lines = [i + 1 for i, (ids, _) in enumerate(self.pairs) if ids and targets[i]]
         if not self.lines:
             raise ValueError("there is no pair to train on: every line is blank on one side")
-        if metrics.splits_at_spaces(options.metric, options.tokenize) and metrics.is_unspaced(
-            targets
-        ):
+        if metrics.splits_at_spaces(options.metric, options.tokenize) and is_unspaced(targets):
             self.warnings.append(WARNINGS["unspaced_script"])
         self._size = min(options.batch_size, len(self.lines))
         # Samples go on from the prompt as it is written, and a reference may take its last space.
@@ -141,7 +140,7 @@ class Training:
         complaint = f"line {line}: a reward is not one number, or not finite"
         try:
             rewards = Outputs(self._model, (), beams).values(
-                lambda t: self._metric(t, *context), complaint
+                lambda texts: self._metric(texts, *context), complaint
             )
         except ValueError as error:
             raise FloatingPointError(str(error)) from None  # so that the last checkpoint is named

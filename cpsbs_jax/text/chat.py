@@ -3,12 +3,16 @@
 import datetime
 import functools
 import json
+import re
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from cpsbs_jax.text.lines import check_segment
 
 Message = dict[str, str]  # with `role` and `content`
 
@@ -76,3 +80,17 @@ def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
 
 def _refuse(reason: str) -> None:
     raise TemplateError(reason)
+
+
+def as_messages(source: object, where: str = "an input") -> list[Message] | None:
+    """A list of chat messages, once it is checked; None for any other kind of source."""
+    if not (isinstance(source, list | tuple) and source and isinstance(source[0], Mapping)):
+        return None
+    for message in source:
+        has_both = isinstance(message, Mapping) and {"role", "content"} <= message.keys()
+        if not has_both or not re.fullmatch(r"\w+", str(message["role"])):
+            raise ValueError(f"{where} has a message that lacks a role or a content")
+        check_segment(message["content"], f"a message of {where}")
+    if source[-1]["role"] == "assistant":
+        raise ValueError(f"{where} ends with the assistant's message, so nothing is left to answer")
+    return [dict(message) for message in source]

@@ -10,8 +10,8 @@ _COMPRESSED = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"B
 _GIVE_ENCODING = "give its encoding, as in --encoding=utf-16 or --encoding=cp1252"
 
 
-def read_lines(path: str, encoding: str = "utf-8", advice: str = _GIVE_ENCODING) -> list[str]:
-    """The lines of a file, or of standard input for "-". Only LF ends one, as for sacrebleu."""
+def read_text(path: str, encoding: str = "utf-8", advice: str = _GIVE_ENCODING) -> str:
+    """The text of a file, or of standard input for "-", with no byte-order mark."""
     data = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
     name = display_name(path)
     if data.startswith(_COMPRESSED):
@@ -25,8 +25,14 @@ def read_lines(path: str, encoding: str = "utf-8", advice: str = _GIVE_ENCODING)
         raise ValueError(f"{name}, line {line}, is not {encoding}; {advice}") from None
     if "\0" in text:
         raise ValueError(f"{name} holds NUL characters, so it is not {encoding} text; {advice}")
+    return text.lstrip("\ufeff")
+
+
+def read_lines(path: str, encoding: str = "utf-8", advice: str = _GIVE_ENCODING) -> list[str]:
+    """The lines of a file. Only LF ends one, as for sacrebleu."""
+    text = read_text(path, encoding, advice)
     if "\n" not in text and "\r" in text.rstrip("\r"):
-        raise ValueError(f"{name} has only CR line ends; save it with LF or CRLF")
+        raise ValueError(f"{display_name(path)} has only CR line ends; save it with LF or CRLF")
     # Joining files leaves byte-order marks at the start of later lines too.
     lines = [line.lstrip("\ufeff").rstrip("\r") for line in text.split("\n")]
     return lines if lines[-1] else lines[:-1]

@@ -2,23 +2,25 @@
 
 import functools
 import inspect
-import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from sacrebleu.metrics import BLEU, CHRF
 
 from cpsbs_jax.plugins import import_function
+from cpsbs_jax.text.answers import ANSWER_METRICS, AnswerReader
 
 # (text, references) -> a number or a vector. One with a parameter `source` gets that too.
+# One whose first parameter is `texts` gets all of an input's at once, and gives a value for each.
 Metric = Callable[..., Any]
+# (texts, references, source) -> a value for each text
+BatchMetric = Callable[[list[str], list[str], str], Sequence[Any]]
 
 SACREBLEU_METRICS = ("bleu", "chrf")
-REFERENCE_METRICS = (*SACREBLEU_METRICS, "wer")
-# Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han put no spaces between words.
-_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+REFERENCE_METRICS = (*SACREBLEU_METRICS, "wer", *ANSWER_METRICS)
+RANGES = dict.fromkeys(SACREBLEU_METRICS, (0.0, 100.0)) | dict.fromkeys(ANSWER_METRICS, (0.0, 1.0))
 
 
 @functools.cache
@@ -32,18 +34,8 @@ def scorer(name: str, tokenize: str = "13a") -> BLEU | CHRF:
         raise ValueError(f"sacrebleu cannot tokenize with {tokenize}: {error}") from None
 
 
-def is_decomposed(references: Iterable[str]) -> bool:
-    """Whether an accent is stored apart from its letter. It looks the same, and matches nothing."""
-    return any(len(unicodedata.normalize("NFC", text)) < len(text) for text in references)
-
-
-def is_unspaced(texts: Iterable[str]) -> bool:
-    """Whether a text is largely in a script that does not mark words with spaces."""
-    return any(3 * len(_UNSPACED.findall(text)) > len(text) for text in texts)
-
-
 def splits_at_spaces(metric: str | Metric, tokenize: str) -> bool:
-    return metric == "wer" or (metric == "bleu" and tokenize in ("13a", "intl", "none"))
+    return metric in ("wer", "f1") or (metric == "bleu" and tokenize in ("13a", "intl", "none"))
 
 
 def word_error_rate(text: str, references: Sequence[str]) -> float:
@@ -75,28 +67,46 @@ def metric_name(metric: str | Metric) -> str:
 
 
 def text_metric(
-    metric: str | Metric, tokenize: str = "13a"
-) -> Callable[[str, list[str], str], Any]:
-    """f(text, references, source) for a built-in name, "module:function" or a function."""
+    metric: str | Metric, tokenize: str = "13a", reader: AnswerReader | None = None
+) -> BatchMetric:
+    """The function for a built-in name, for "module:function", or for a user's function."""
     if metric == "wer":
-        return lambda text, references, _: word_error_rate(text, references)
+        return lambda texts, references, _: [word_error_rate(text, references) for text in texts]
     if metric in SACREBLEU_METRICS:
         sacre = scorer(metric, tokenize)
-        return lambda text, references, _: sacre.sentence_score(text, references or [""]).score
+        return lambda texts, references, _: [
+            sacre.sentence_score(text, references or [""]).score for text in texts
+        ]
+    if metric in ANSWER_METRICS:
+        score = functools.partial((reader or AnswerReader()).score, str(metric))
+        return lambda texts, references, _: [score(text, references) for text in texts]
     function = import_function(metric) if isinstance(metric, str) else metric
     if not callable(function):
         raise ValueError(f"a metric is a name or a function, not a {type(function).__name__}")
-    takes_source = "source" in inspect.signature(function).parameters
+    return _users_own(function, metric_name(metric))
 
-    def call(text: str, references: list[str], source: str) -> Any:
+
+def _users_own(function: Metric, name: str) -> BatchMetric:
+    parameters = list(inspect.signature(function).parameters)
+
+    def call(given: str | list[str], references: list[str], source: str) -> Any:
         try:
-            return function(text, references, **({"source": source} if takes_source else {}))
+            more = {"source": source} if "source" in parameters else {}
+            return function(given, references, **more)
         except Exception as error:
-            raise ValueError(
-                f"{metric_name(metric)}(text, references) raised {error!r} on {text!r}"
-            ) from error
+            shown = given if isinstance(given, str) else given[:1]
+            raise ValueError(f"{name}(text, references) raised {error!r} on {shown!r}") from error
 
-    return call
+    def on_batch(texts: list[str], references: list[str], source: str) -> Sequence[Any]:
+        found = call(texts, references, source) if texts else []
+        found = found.tolist() if hasattr(found, "tolist") else found  # an array or a tensor
+        if not isinstance(found, list | tuple) or len(found) != len(texts):
+            raise ValueError(f"{name} takes texts, so it must give a list with a value for each")
+        return found
+
+    if parameters[:1] == ["texts"]:
+        return on_batch
+    return lambda texts, references, source: [call(text, references, source) for text in texts]
 
 
 def as_numbers(values: Sequence[object], complaint: str) -> np.ndarray:

@@ -11,6 +11,7 @@ from jax import Array
 from cpsbs_jax.backends import memory
 from cpsbs_jax.backends.flax.padding import pad, padded_length
 from cpsbs_jax.backends.model import Pair
+from cpsbs_jax.backends.target import plain_target
 from cpsbs_jax.options import ScoreOptions
 from cpsbs_jax.search import sharding
 from cpsbs_jax.search.scoring import sequence_log_probs
@@ -33,7 +34,7 @@ class FlaxScorer:
         needed = model.resident_bytes + one_pair * self._batch(length) / jax.device_count()
         allowed = memory.limit(options.memory_gb)
         memory.require(needed, allowed, f"scoring {length} tokens", "lower batch_size")
-        self._common = sharding.place((model.params, model.target(options)), EVERYWHERE)
+        self._common = sharding.place((model.params, plain_target(options)), EVERYWHERE)
 
     def score(self, members: Sequence[int]) -> dict[int, tuple[float, float]]:
         scores: dict[int, tuple[float, float]] = {}

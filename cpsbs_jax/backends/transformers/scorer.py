@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cpsbs_jax.backends import memory
 from cpsbs_jax.backends.model import Pair
+from cpsbs_jax.backends.target import plain_target
 from cpsbs_jax.backends.transformers.driver import to_jax
 from cpsbs_jax.backends.transformers.rows import evaluating
 from cpsbs_jax.options import ScoreOptions
@@ -29,7 +30,7 @@ _ROWS = 16
 class TransformersScorer:
     def __init__(self, model: "TransformersModel", pairs: Sequence[Pair], options: ScoreOptions):
         self._model, self._pairs, self._options = model, pairs, options
-        self._target = model.target(options)
+        self._target = plain_target(options)
         allowed = model.allowed_bytes(options.memory_gb)
         self._room = allowed - model.resident_bytes
         length = max(map(self._length, range(len(pairs))), default=1)

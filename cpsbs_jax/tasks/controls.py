@@ -1,8 +1,7 @@
-"""How a budget of N sequences' worth of steps is spent, and the control variates that go with it."""
+"""Which control variates a job under a budget uses, and their correction of each line's values."""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,28 +15,12 @@ from cpsbs_jax.estimators.matching import Reference
 from cpsbs_jax.estimators.wide import Draws
 from cpsbs_jax.options import EstimateOptions
 from cpsbs_jax.plugins import import_function
+from cpsbs_jax.strategies import Pivotal
 
-# A run's cache grows as its width times max_new_tokens. The width must not follow the memory at
-# hand, or results would.
-_MOST_TOKENS, _WIDEST, _NARROWEST = 1 << 16, 256, 16
-# A constraint's weights do not sum to 1, so its error can only come from independent runs.
-CONSTRAINED_RUNS = 4
 # Coefficients for a user's metric are fitted on a second run. Halving the width pays only where a
 # run is far from holding all the probability.
 _FIT_FROM = {"budget": 32, "temperature": 0.5, "max_new_tokens": 17}
 _MOST_REFERENCE_TOKENS, _MOST_FEATURES = 512, 64
-
-
-class Split(NamedTuple):
-    width: int
-    runs: int
-
-
-def split(budget: int, max_new_tokens: int, least_runs: int = 1) -> Split:
-    """As few runs as can be: at a low temperature the error falls much faster than width^−½."""
-    widest = min(max(_MOST_TOKENS // max_new_tokens, _NARROWEST), _WIDEST)
-    runs = max(math.ceil(budget / widest), min(least_runs, budget))
-    return Split(math.ceil(budget / runs), runs)
 
 
 class Controls:
@@ -52,12 +35,12 @@ class Controls:
         options: EstimateOptions,
     ):
         self._model, self._temperature = model, options.temperature
-        features = options.features
+        features, self._users = options.features, users
         self._features = import_function(features) if isinstance(features, str) else features
         worth_fitting = all(getattr(options, name) >= least for name, least in _FIT_FROM.items())
-        self._tuned = {name: coefficients.tuned()[name] for name in coefficients.tuned() if name in built_in}
+        self._tuned = {name: own for name, own in coefficients.tuned().items() if name in built_in}
         self._fitted = {*users, *built_in} if features else set(users if worth_fitting else ())
-        self.corrected = self._fitted | self._tuned.keys() | {"entropy"} & set(built_in)
+        self.corrected = self._fitted | self._tuned.keys() | ({"entropy"} & set(built_in))
         self._ids = [
             self._reference_ids(own[0]) if own and (self._tuned or features) else []
             for own in references
@@ -66,7 +49,9 @@ class Controls:
         self._steps = options.max_new_tokens
         self.least_runs = 2 if self._fitted else 1
 
-    def strategy(self, k: int) -> Controlled:
+    def strategy(self, k: int) -> Pivotal:
+        if not self.corrected:
+            return Pivotal(k)
         return Controlled(
             k,
             sizes=token_sizes(self._model.token_bytes),
@@ -75,7 +60,9 @@ class Controls:
             own_count=self._count(self._features) if self._features else 0,
         )
 
-    def given(self, line: int, runs: int) -> Reference:
+    def given(self, line: int, runs: int) -> Reference | None:
+        if not self.corrected:
+            return None
         return Reference.of(self._ids[line - 1], self._model.token_bytes, self._size).for_runs(runs)
 
     def correct(
@@ -84,7 +71,9 @@ class Controls:
         """values [R, K, ...] less their prediction from the centred sums [R, K, D] of features."""
         if not all(np.isfinite(own).all() for own in sums.values()):
             raise ValueError(f"line {line}: features must be finite for every possible token")
-        if metric == "entropy":
+        if metric not in self.corrected:
+            return values
+        if metric == "entropy" and metric not in self._users:
             # What is left is the sum of each step's exact entropy.
             values = values + sums["general"][..., 0]
         elif metric in self._tuned and self._ids[line - 1]:
@@ -113,8 +102,14 @@ class Controls:
             shape = jax.eval_shape(features, tokens, length, log_probs, ids).shape
         except Exception as error:  # it is the user's code
             reason = str(error).partition("\n")[0]
-            raise ValueError(f"features(tokens, length, log_probs, reference) raised: {reason}") from None
-        if shape[:1] != (vocabulary,) or len(shape) > 2 or not 0 < math.prod(shape[1:]) <= _MOST_FEATURES:
+            raise ValueError(
+                f"features(tokens, length, log_probs, reference) raised: {reason}"
+            ) from None
+        if (
+            shape[:1] != (vocabulary,)
+            or len(shape) > 2
+            or not 0 < math.prod(shape[1:]) <= _MOST_FEATURES
+        ):
             raise ValueError(
                 f"features must give [{vocabulary}] or [{vocabulary}, D] with D up to "
                 f"{_MOST_FEATURES}; got {list(shape)}"

@@ -1,0 +1,37 @@
+"""Records as flat rows, for a DataFrame or a table."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from cpsbs_jax.records.jsonl import fields_of
+from cpsbs_jax.records.kinds import Answers, Sample
+
+Row = dict[str, Any]
+# Too long for a cell.
+_LEFT_OUT = ("samples", "values", "messages", "hypotheses", "pass_at", "correct")
+
+
+def rows_of(record: Any) -> Iterator[Row]:
+    """One row, or for a Sample one for each hypothesis. A pair becomes NAME_low and NAME_high."""
+    fields = fields_of(record)
+    row = {name: fields[name] for name in ("line", "id") if name in fields}
+    if isinstance(record, Answers):
+        row |= {"source": record.source, "majority": record.majority}
+        row["majority_probability"] = record.answers[0]["probability"] if record.answers else None
+        chances = {"correct": record.correct} | {f"pass@{k}": v for k, v in record.pass_at.items()}
+        for name, chance in ((name, chance) for name, chance in chances.items() if chance):
+            row |= {name: chance["estimate"]} | _pair(name, chance["interval"])
+    for name, value in fields.items():
+        if name.startswith("interval") or name == "bounds":
+            row |= _pair(name, value)
+        elif name not in _LEFT_OUT:
+            row[name] = value
+    if isinstance(record, Sample) and record.hypotheses:
+        yield from (row | fields_of(hypothesis) for hypothesis in record.hypotheses)
+    else:
+        yield row
+
+
+def _pair(name: str, pair: list | None) -> Row:
+    low, high = pair or (None, None)
+    return {f"{name}_low": low, f"{name}_high": high}

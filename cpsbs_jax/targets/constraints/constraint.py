@@ -1,0 +1,29 @@
+"""A set of texts as an automaton over tokens, which the beam loop follows without the host."""
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+DEAD, ACCEPTED, START = 0, 1, 2
+UNREACHABLE = np.iinfo(np.int32).max
+
+
+class Constraint(struct.PyTreeNode):
+    """Tokens that behave alike in every state form a class, and share a column."""
+
+    classes: Array | np.ndarray  # [V]
+    table: Array | np.ndarray  # [states, classes]: the next state
+    distance: Array | np.ndarray  # [states]: the fewest tokens to ACCEPTED
+    log_prospect: Array | np.ndarray  # [states]: a guess at the chance of getting there
+
+    def follow(self, state: Array, token: Array) -> Array:
+        return jnp.asarray(self.table)[state, jnp.asarray(self.classes)[token]].astype(jnp.int32)
+
+    def log_factors(self, state: Array, steps_left: Array, looks_ahead: bool) -> Array:
+        """For each token [K, V] after states [K]: −inf if no accepted text then fits, or else its
+        state's log-prospect. `steps_left` does not count this token."""
+        after = jnp.asarray(self.table)[state].astype(jnp.int32)
+        prospect = jnp.asarray(self.log_prospect)[after] if looks_ahead else 0.0
+        fits = jnp.asarray(self.distance)[after] <= steps_left
+        return jnp.where(fits, prospect, -jnp.inf).astype(jnp.float32)[:, self.classes]

@@ -1,0 +1,116 @@
+"""From an automaton over bytes to one over a vocabulary's tokens."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cpsbs_jax.targets.constraints import prospects
+from cpsbs_jax.targets.constraints.constraint import ACCEPTED, DEAD, START, UNREACHABLE, Constraint
+from cpsbs_jax.targets.constraints.patterns import TOO_LARGE, UNSATISFIABLE, ByteAutomaton
+from cpsbs_jax.targets.constraints.stops import with_stops
+
+MAX_ENTRIES = 100_000_000  # states × classes of tokens
+
+
+class Vocabulary(NamedTuple):
+    pieces: Sequence[bytes]  # what each token writes
+    first_pieces: Sequence[bytes]  # and what it writes as an output's first token
+    end_ids: Sequence[int]
+
+
+def constraint(
+    pattern: ByteAutomaton, stops: Sequence[str], vocabulary: Vocabulary, max_new_tokens: int
+) -> Constraint:
+    """Every token sequence that spells an accepted text, and then ends, is accepted."""
+    automaton = with_stops(pattern, stops)
+    classes, table = _token_table(automaton, vocabulary)
+    graph = prospects.Graph.of(table, classes, vocabulary.end_ids)
+    distance = graph.distances()
+    if distance[START] == UNREACHABLE:
+        raise ValueError(f"{UNSATISFIABLE} in this model's tokens, with an end token or a stop")
+    if distance[START] > max_new_tokens:
+        raise ValueError(
+            f"{UNSATISFIABLE} within max_new_tokens = {max_new_tokens}: the shortest has "
+            f"{distance[START]} tokens, with its ending"
+        )
+    return Constraint(classes, table, distance, graph.log_prospects(distance))
+
+
+def _token_table(automaton: ByteAutomaton, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray]:
+    """Each token's class [V], and the next state [states, classes].
+
+    START stands for the empty output alone, as a first token may be read in another way. So the
+    byte automaton's start gets a second number, the last.
+    """
+    states = len(automaton.table) + 1
+    renumber = np.arange(states - 1, dtype=np.int16)
+    renumber[START] = states - 1
+    by_byte = np.concatenate([renumber[automaton.table], renumber[automaton.table[[START]]]]).T
+    # Bytes that act alike are spelled alike, so tokens of one spelling are walked once.
+    letters, spelling = np.unique(by_byte, axis=0, return_inverse=True)
+    alike = spelling.astype(np.uint8).tobytes()
+    groups: dict[bytes, list[int]] = {}
+    for token, piece in enumerate(vocabulary.pieces):
+        groups.setdefault(piece.translate(alike), []).append(token)
+
+    columns: dict[bytes, int] = {}
+    classes = np.zeros(len(vocabulary.pieces), np.int32)
+
+    def assign(tokens: Sequence[int], column: np.ndarray) -> None:
+        column = column.astype(np.int16)
+        # A finished sequence has one child, token 0, and stays accepted.
+        column[ACCEPTED] = ACCEPTED
+        classes[list(tokens)] = columns.setdefault(column.tobytes(), len(columns))
+        if len(columns) * states > MAX_ENTRIES:
+            raise ValueError(f"{TOO_LARGE}: states × classes of tokens is past {MAX_ENTRIES:,}")
+
+    # Tokens that write nothing, or that no state allows, stay in this first class.
+    assign([], np.full(states, DEAD))
+    first_states = _first_states(letters, alike, vocabulary, states - 1)
+    for word, origins, reached in _walks(letters, sorted(filter(None, groups))):
+        column = np.full(states, DEAD, np.int16)
+        column[origins] = reached
+        tokens = np.array(groups[word])
+        for first in set(first_states[tokens].tolist()):
+            column[START] = first
+            if column.any():
+                assign(tokens[first_states[tokens] == first], column)
+    accepts = np.append(automaton.accepts, automaton.accepts[START])
+    assign([i for i in vocabulary.end_ids if i < classes.size], np.where(accepts, ACCEPTED, DEAD))
+    table = np.frombuffer(b"".join(columns), np.int16).reshape(len(columns), states)
+    return classes, np.ascontiguousarray(table.T)
+
+
+def _first_states(
+    letters: np.ndarray, alike: bytes, vocabulary: Vocabulary, start: int
+) -> np.ndarray:
+    """Where each token [V] leads as an output's first."""
+    found = []
+    for piece in vocabulary.first_pieces:
+        state = start
+        for letter in piece.translate(alike):
+            state = letters.item(letter, state)
+            if state == DEAD:
+                break
+        found.append(state)
+    return np.array(found)
+
+
+def _walks(
+    letters: np.ndarray, words: list[bytes]
+) -> Iterator[tuple[bytes, np.ndarray, np.ndarray]]:
+    """For each of the sorted words, the states from which it is allowed, and where it leads."""
+    every = np.arange(START, letters.shape[1], dtype=np.int16)
+    # One entry for each letter of the latest word, so that a shared beginning is walked once.
+    stack, latest = [(every, every)], b""
+    for word in words:
+        while not word.startswith(latest[: len(stack) - 1]):
+            stack.pop()
+        for letter in word[len(stack) - 1 :]:
+            origins, reached = stack[-1]
+            reached = letters[letter][reached]
+            alive = reached != DEAD
+            stack.append((origins[alive], reached[alive]))
+        latest = word
+        yield word, *stack[-1]
