@@ -3,7 +3,19 @@
 import sys
 from collections.abc import Sequence
 
-from benchmarks import agreement, commands, decoding, memory, parts, profile, tuning
+from benchmarks import (
+    agreement,
+    commands,
+    confidence,
+    constrained,
+    decoding,
+    efficiency,
+    memory,
+    parts,
+    profile,
+    rare_events,
+    tuning,
+)
 from benchmarks.measuring import hardware, in_fresh_process, markdown
 from benchmarks.settings import Settings
 from cpsbs_jax.cli import flags, process
@@ -16,6 +28,11 @@ BENCHMARKS = {
     "scaling": commands.scaling,
     "memory": memory.run,
     "tuning": tuning.run,
+    "efficiency": efficiency.run,
+    "confidence": confidence.run,
+    "rare_events": rare_events.run,
+    "look_ahead": rare_events.tune,
+    "constrained": constrained.run,
     "agreement": agreement.run,
 }
 

@@ -16,11 +16,11 @@ _CANDIDATES = 20_000
 
 
 def run(settings: Settings) -> list[Row]:
-    rows = []
+    rows: list[Row] = []
     with tempfile.TemporaryDirectory() as scratch:
         jobs = _jobs(settings, Path(scratch))
         for name, (limit, *flags) in jobs.items():
-            if settings.only and not any(part in name for part in settings.only):
+            if not settings.wants(name):
                 continue
             setting = [f"--memory_gb={limit}"] if limit else []
             # An empty cache, as compiling takes memory too.

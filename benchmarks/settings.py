@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from cpsbs_jax.backends.loading import DEFAULT_MODEL
 from cpsbs_jax.checked import Checked, option
 from cpsbs_jax.text.lines import read_parallel, read_segments
+from cpsbs_jax.text.tables import read_table
 
 OURS = ("beam", "cpsbs", "calibrated", "pivotal", "pivotal@transformers")
 PEERS = ("transformers", "ctranslate2")
@@ -15,7 +16,9 @@ PEERS = ("transformers", "ctranslate2")
 class Settings(Checked):
     benchmark: Sequence[str] = option(("decoding",), list, "Which benchmarks to run.")
     input: str | None = option(None, str, "Source sentences. The first lines are used.")
-    references: str | None = option(None, str, "agreement, memory: their references.")
+    references: str | None = option(None, str, "Their references.")
+    questions: str | None = option(None, str, "efficiency, confidence: WebQuestions, as JSON.")
+    folder: str = option("runs/benchmarks", str, "Where a long benchmark keeps what it has done.")
     model: str = option(DEFAULT_MODEL, str, "A T5 checkpoint.")
     random_weights: bool = option(False, bool, "decoding: t5-small's shapes; no input or download.")
     systems: Sequence[str] = option(
@@ -25,6 +28,15 @@ class Settings(Checked):
     only: Sequence[str] = option((), list, "Run only the jobs whose names hold one of these.")
     rows: int = option(300, int, "decoding, profile: sentences × K.", 1)
     steps: int = option(32, int, "decoding, profile: the fixed number of steps.", 1)
+
+    def wants(self, job: str) -> bool:
+        return not self.only or any(part in job for part in self.only)
+
+    def asked(self, count: int) -> list[tuple[str, list[str]]]:
+        """The first questions, each with its gold answers."""
+        if not self.questions:
+            raise ValueError("this benchmark needs --questions")
+        return [(row["qText"], row["answers"]) for row in read_table(self.questions)[:count]]
 
     def sentences(self, count: int, name: str = "input") -> list[str]:
         if not getattr(self, name):

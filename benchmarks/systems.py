@@ -27,7 +27,7 @@ def build(system: str, folder: str, length_penalty: float = 0.0) -> Translate:
         raise ValueError(f"{error}; install the peers extra, or leave {system} out") from None
 
 
-def _without_end_token(model: Any) -> Model:
+def without_end_token(model: Any) -> Model:
     if model.backend == "flax":
         return dataclasses.replace(model, decoder=dataclasses.replace(model.decoder, eos_ids=()))
     module = copy.copy(model.module)
@@ -41,7 +41,7 @@ def _ours(system: str, folder: str, length_penalty: float) -> Translate:
     warnings.simplefilter("ignore", UserWarning)
     method, _, backend = system.partition("@")
     model = load(folder, prefix=DEFAULT_PREFIX, backend="transformers" if backend else "flax")
-    endless = _without_end_token(model)
+    endless = without_end_token(model)
     options: dict[str, Any] = {"temperature": TEMPERATURE}
     if length_penalty:
         options = {"length_penalty": length_penalty}

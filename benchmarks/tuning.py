@@ -60,20 +60,16 @@ def _collect(
     requests = [Request(n, 1, own.for_runs(1)) for n, own in enumerate(references, 1)]
     lines = []
     for line, beams in sorted(runner.run(strategy, requests, runner.batch(_K, 1)).items()):
-        draws = Draws.of(np.float64(beams.log_prob), np.float64(beams.log_weight))
+        outputs, (source, reference) = Outputs(model, (), beams), pairs[line - 1]
+        draws = outputs.evidence.draws
         if draws.drawn.sum() < 2:
             continue
-        sums = coefficients.scaled(beams.report, temperature, len(ids[line - 1]))
-        outputs, (source, reference) = Outputs(model, (), beams), pairs[line - 1]
-        values = {
-            name: _centred(
-                draws,
-                outputs.values(
-                    lambda texts, f=text_metric(name): f(texts, [reference], source), ""
-                ),
-            )
-            for name in METRICS
-        }
+        report = {name: np.asarray(own) for name, own in beams.report.items()}
+        sums, values = coefficients.scaled(report, temperature, len(ids[line - 1])), {}
+        for name in METRICS:
+            found = np.zeros(outputs.valid.shape)
+            found[outputs.valid] = text_metric(name)(outputs.texts, [reference], source)
+            values[name] = _centred(draws, found)
         lines.append((_centred(draws, sums), values))
     return lines
 

@@ -129,7 +129,7 @@ class EstimateOptions(MetricOptions, Options):
     budget: int | None = option(
         None,
         int,
-        "Sequences' worth of steps to spend on each input. Chooses --k, --repeats and the estimator.",
+        "Sequences' worth of steps for each input. Chooses --k, --repeats and the estimator.",
         2,
         MAX_BUDGET,
     )

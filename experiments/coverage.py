@@ -31,7 +31,9 @@ def measure(lab: Lab, model: str, method: str, temperature: float) -> Row:
     truth = np.exp(log_prob) @ np.stack([-log_prob, exact.matches(tokens)], axis=1)
     count = settings.trials * settings.repeats
     beams = exact.toy_runs(toy, params, strategy, temperature, count, settings.seed)
-    values = np.stack([-beams.log_prob, exact.matches(beams.tokens)], axis=-1)
+    values = np.stack(
+        [-np.asarray(beams.log_prob), exact.matches(np.asarray(beams.tokens))], axis=-1
+    )
     outcomes: dict[str, dict[str, list[str]]] = {}
     for estimator in ("ht", "normalized"):
         estimates = weighted_estimate(np.float64(beams.log_weight), values, estimator != "ht")

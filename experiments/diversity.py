@@ -31,7 +31,7 @@ def measure(lab: Lab, method: str, setting: float) -> Row:
     bleu, references, found = text_metric("bleu"), lab.references, []
     for sample in lab.sample(method, k=lab.settings.ks[0], **options):
         texts = [hypothesis.text for hypothesis in sample.hypotheses]
-        scores = [bleu(text, references[sample.line - 1], sample.source) for text in texts]
+        scores = bleu(texts, references[sample.line - 1], sample.source)
         found.append([cpsbs_jax.diversity(texts), *(f(scores) for f in _SUMMARIES.values())])
     table = np.array(found).T.reshape(4, len(references), -1)
     return dict(zip(("diversity", *_SUMMARIES), table.tolist(), strict=True))

@@ -39,8 +39,8 @@ def measure(lab: Lab, loss: str) -> Row:
 
 
 def _expected_bleu(lab: Lab, model: Model, places: list[int]) -> list[float]:
-    settings, sides = lab.settings, (lab.sources, lab.references)
-    sources, references = ([side[i] for i in places] for side in sides)
+    settings = lab.settings
+    sources, references = [lab.sources[i] for i in places], [lab.references[i] for i in places]
     options = {name: getattr(settings, name) for name in ("repeats", "seed", "max_new_tokens")}
     found = cpsbs_jax.estimate(
         model, sources, references, metric="bleu", k=settings.ks[0], **options

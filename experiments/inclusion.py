@@ -35,7 +35,7 @@ def measure(lab: Lab, sequence: str, estimator: str) -> Row:
     pi, count = exact.inclusion(runs, tokens), settings.trials * max(settings.inclusion_runs)
     if estimator == "frequency":
         beams = exact.toy_runs(TOY, params, CPSBS(K), temperature, count, settings.seed)
-        terms, bound = (beams.tokens == tokens).all(axis=-1).any(axis=-1), pi - pi**2
+        terms, bound = np.equal(beams.tokens, tokens).all(axis=-1).any(axis=-1), pi - pi**2
     else:
         keys = jax.random.split(jax.random.key(settings.seed), (1, count, 1))
         forced = jnp.tile(jnp.array(tokens), (1, count, 1))

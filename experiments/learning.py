@@ -70,10 +70,10 @@ def _rewards(model: Model, count: int) -> Row:
         pair for pair in zip(*tiny.pairs(2 * count, seed=1), strict=True) if pair[0] not in seen
     ]
     sources, targets = map(list, zip(*fresh[:count], strict=True))
-    options = {"k": 4, "max_new_tokens": TOKENS, "batch_size": BATCH}
+    options: dict = {"k": 4, "max_new_tokens": TOKENS, "batch_size": BATCH}
     estimates = cpsbs_jax.estimate(model, sources, targets, metric="bleu", repeats=2, **options)
     bleu, found = text_metric("bleu"), cpsbs_jax.sample(model, sources, method="beam", **options)
-    beam = np.mean([bleu(s.best, [t], "") for s, t in zip(found, targets, strict=True)])
+    beam = np.mean([bleu([s.best], [t], "") for s, t in zip(found, targets, strict=True)])
     return {"expected": cpsbs_jax.corpus_means(estimates)[0].estimate, "beam": float(beam)}
 
 

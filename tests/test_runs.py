@@ -1,5 +1,6 @@
 """Runs that are doubled, killed, resumed, large, or given what they cannot use."""
 
+import dataclasses
 import gzip
 import json
 import os
@@ -231,7 +232,7 @@ def test_long_prompts_are_read_one_at_a_time(tiny_model):
     program = cpsbs_jax.decode.lower(
         tiny_model.decoder, tiny_model.params, prompts, keys, BeamSearch(2), max_new_tokens=2
     )
-    assert program.compile().memory_analysis().temp_size_in_bytes < 0.9e9
+    assert program.compile().memory_analysis().temp_size_in_bytes < tiny_model.attention_bytes(4096)
 
 
 def test_training_past_the_memory_setting_is_refused(cpsbs, small):
@@ -293,3 +294,12 @@ def test_the_compilation_cache_has_a_size_limit(tmp_path):
         os.utime(tmp_path / f"{age}-cache", (100 - age, 100 - age))
     compile_cache.trim(tmp_path, 25)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0-cache", "1-cache"]
+
+
+def test_a_long_input_is_read_in_blocks_to_the_same_effect(tiny_model, monkeypatch):
+    pair = ["a b c " * 400], ["b c d " * 400]
+    (in_blocks,) = cpsbs_jax.score(tiny_model, *pair)
+    monkeypatch.setattr("cpsbs_jax.models.transformer.QUERY_BLOCK", 4096)
+    other = dataclasses.replace(tiny_model.decoder, eos_ids=(*tiny_model.eos_ids, 0))  # compiles
+    (whole,) = cpsbs_jax.score(dataclasses.replace(tiny_model, decoder=other), *pair)
+    assert in_blocks.log_prob == pytest.approx(whole.log_prob, rel=1e-5)

@@ -92,10 +92,10 @@ def test_ntrex_as_published_equals_a_copy_with_line_feeds(saved):
 
 
 def test_a_short_exact_match_has_a_bleu_of_100():
-    assert text_metric("bleu")("Merci bien", ["Merci bien"], "") == pytest.approx(100)
-    assert text_metric("bleu")("Merci bien", ["Non", "Merci bien"], "") == pytest.approx(100)
-    assert text_metric("bleu", "zh")("你好世界", ["你好世间"], "") > 0
-    assert text_metric("bleu")("你好世界", ["你好世间"], "") == 0
+    assert text_metric("bleu")(["Merci bien"], ["Merci bien"], "")[0] == pytest.approx(100)
+    assert text_metric("bleu")(["Merci bien"], ["Non", "Merci bien"], "")[0] == pytest.approx(100)
+    assert text_metric("bleu", "zh")(["你好世界"], ["你好世间"], "")[0] > 0
+    assert text_metric("bleu")(["你好世界"], ["你好世间"], "")[0] == 0
 
 
 @seeded

@@ -57,8 +57,9 @@ def run(own: ScorerFlags, out: OutputFlags, text: TextFlags) -> None:
         (own.reverse_model, {"prefix": own.reverse_prefix}, own.reverse_weight, "reverse"),
         (own.language_model, {"prefix": ""}, own.language_weight, "language"),
     ]
+    backend: dict[str, Any] = {"backend": own.backend}
     scorers = [
-        Scorer(load(name, **how | {"backend": own.backend}), weight, direction)
+        Scorer(load(name, **how, **backend), weight, direction)
         for name, how, weight, direction in terms
         if name
     ]

@@ -99,6 +99,8 @@ class Run:
             raise ValueError("--coordinator needs the flax back end")
         self.settings |= model_settings(model, flags)
         self.notes |= model_notes(model)
+        if "date" in stored.get("settings", {}) and flags.date is None:
+            self.settings["date"] = stored["settings"]["date"]
         self.uses(model)
         return model
 

@@ -135,7 +135,7 @@ def _advance(job: Training, state: State, folder: TrainFolder) -> tuple[State, d
 def _evaluate(model: Model, data: Data, options: TrainOptions, memory_gb: float) -> dict[str, Any]:
     shared = "k", "temperature", "max_new_tokens", "seed", "tokenize"
     given = {name: getattr(options, name) for name in shared} | {"memory_gb": memory_gb}
-    settings = EstimateOptions(repeats=2, **given)
+    settings = EstimateOptions.of(given | {"repeats": 2})
     plan = Plan([DEFAULT_METHOD], ["ht"], [options.metric], True, settings)
     job = Estimating(model, data.sources, data.references, plan, settings)
     means = corpus_means(record for records in job() for record in records)

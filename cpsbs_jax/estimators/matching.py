@@ -73,7 +73,7 @@ class Progress(NamedTuple):
 
 
 def features(reference: Reference, progress: Progress, step: Array) -> tuple[Array, Array]:
-    """For one prefix: whether its token would claim each place [S], and the features [S, D] then."""
+    """For one prefix: whether each place's token would claim it [S], and the features [S, D]."""
     place, run = jnp.arange(reference.ids.size), _longer(progress.run)
     fresh, distance = ~progress.used, jnp.abs(place - progress.cursor)
     # A token that occurs several times claims the place that suits it best.

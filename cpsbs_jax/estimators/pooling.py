@@ -25,8 +25,9 @@ class Term(NamedTuple):
     bracket: np.ndarray  # [2, ...]: their expectations lie below and above the truth
 
     def __neg__(self) -> "Term":
-        turned = {"excess": self.excess[::-1], "bracket": -self.bracket[::-1]}
-        return self._replace(estimate=-self.estimate, **turned)
+        return self._replace(
+            estimate=-self.estimate, excess=self.excess[::-1], bracket=-self.bracket[::-1]
+        )
 
 
 def sampling_bar(terms: Sequence[Term], inputs: int) -> ErrorBar:

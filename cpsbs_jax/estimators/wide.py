@@ -71,7 +71,8 @@ def spread(draws: Draws, values: np.ndarray, corrected: np.ndarray, within: Rang
     typical = np.average(plain, weights=unseen)
     room = np.maximum([typical - within[0], within[1] - typical], 0)
     if len(own) == 1:
-        return Spread((mass * room.sum() / 2) ** 2, *(mass * room), needs_range=True)
+        below, above = mass * room
+        return Spread(((below + above) / 2) ** 2, below, above, needs_range=True)
 
     leverage = draws.weight[drawn] * unseen / runs**2
     gaps = own - np.average(own, weights=unseen)

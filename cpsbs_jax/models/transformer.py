@@ -13,6 +13,8 @@ from cpsbs_jax.models.attention import Memory, Partial, by_head
 from cpsbs_jax.models.layers import Attend, Shape, init_stack, project, run_stack
 from cpsbs_jax.types import PyTree
 
+QUERY_BLOCK = 512  # of a long input's queries, this many attend at a time
+
 
 class Prompt(NamedTuple):
     """A source or a prompt: ids [S], padded on the right with anything, and their number."""
@@ -206,15 +208,29 @@ class Transformer:
         self, params: PyTree, at: Array, visible: Array, prompt_length: Array, side: str = "decoder"
     ) -> Attend:
         """Attention among n tokens, with visible [n, n] or [n], and to any prompt before them."""
-        bias = self._bias(params, at, at, visible, side)
+        in_blocks = len(at) > 2 * QUERY_BLOCK and len(at) % QUERY_BLOCK == 0
+        # A short input's bias is made once for all layers. A long one's would fill the memory.
+        whole_bias = None if in_blocks else self._bias(params, at, at, visible, side)
 
         def attend(layer: _Layer, queries: Array, memory: Memory) -> tuple[Array, Memory]:
             queries, memory = self._place(queries, memory, at)
             memory = by_head(memory)
-            read = attention.attend(queries, memory, bias, self.shape.precision)[0]
-            if layer.prompt is not None:
-                read = read.merge(self._attend_prompt(params, layer, prompt_length, queries, at))
-            return read.result(), memory
+
+            def read(queries: Array, own_at: Array, bias: Array) -> Array:
+                part = attention.attend(queries, memory, bias, self.shape.precision)[0]
+                if layer.prompt is not None:
+                    earlier = self._attend_prompt(params, layer, prompt_length, queries, own_at)
+                    part = part.merge(earlier)
+                return part.result()
+
+            def read_block(rows: Array) -> Array:
+                seen = visible[rows] if visible.ndim == 2 else visible
+                return read(queries[rows], at[rows], self._bias(params, at[rows], at, seen, side))
+
+            if whole_bias is not None:
+                return read(queries, at, whole_bias), memory
+            blocks = jax.lax.map(read_block, jnp.arange(len(at)).reshape(-1, QUERY_BLOCK))
+            return blocks.reshape(queries.shape), memory
 
         return attend
 

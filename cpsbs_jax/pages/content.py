@@ -81,7 +81,7 @@ def _details(group: list[Any], room: int) -> Row:
         [
             each["answer"],
             each["probability"],
-            *(each["interval"] or [None] * 2),
+            *(each["interval"] or (None, None)),
             each.get("correct"),
         ]
         for each in record.answers
@@ -95,11 +95,10 @@ def _details(group: list[Any], room: int) -> Row:
 
 def _texts(samples: list[Sample]) -> list[list[Any]]:
     """Each distinct text with its mean weight, or for a search its probability."""
-    totals: Counter = Counter()
+    totals: Any = Counter()
     for h in (h for sample in samples for h in sample.hypotheses):
-        totals[h.text] += math.exp(h.log_prob if h.log_weight is None else h.log_weight) / len(
-            samples
-        )
+        weight = math.exp(h.log_prob if h.log_weight is None else h.log_weight)
+        totals[h.text] += weight / len(samples)
     return list(map(list, totals.most_common()))
 
 

@@ -36,7 +36,7 @@ def read_records(path: str | os.PathLike[str], encoding: str = "utf-8") -> list[
         try:
             if line.strip():
                 kind = type(records[0]) if records else _kind_of(line)
-                record = from_line(line, kind)
+                record: Any = from_line(line, kind)
                 records.append(checked_sample(record) if kind is Sample else record)
         except ValueError as error:
             where = f"{display_name(str(path))}, line {number},"

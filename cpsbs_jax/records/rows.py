@@ -14,7 +14,7 @@ _LEFT_OUT = ("samples", "values", "messages", "hypotheses", "pass_at", "correct"
 def rows_of(record: Any) -> Iterator[Row]:
     """One row, or for a Sample one for each hypothesis. A pair becomes NAME_low and NAME_high."""
     fields = fields_of(record)
-    row = {name: fields[name] for name in ("line", "id") if name in fields}
+    row: Row = {name: fields[name] for name in ("line", "id") if name in fields}
     if isinstance(record, Answers):
         row |= {"source": record.source, "majority": record.majority}
         row["majority_probability"] = record.answers[0]["probability"] if record.answers else None

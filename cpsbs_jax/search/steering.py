@@ -86,7 +86,7 @@ def unsteered(steering: Steering, beam: Hypotheses) -> Hypotheses:
 
 
 def log_ceiling(target: Target, strategy: Strategy, steering: Steering) -> Array:
-    """A sure upper bound on log Z: every accepted sequence was kept, or lies below a dropped one."""
+    """A sure upper bound on log Z: an accepted sequence was kept, or begins with a dropped one."""
     if target.potential is not None:
         return jnp.float32(jnp.inf)
     if not strategy.distinct:

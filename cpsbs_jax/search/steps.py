@@ -165,7 +165,7 @@ def advance(rules: Rules, run: Run, seen: Prediction) -> tuple[Run, Move]:
         finished=valid & (beam.finished[parent] | ends),
     )
     stepwise = run.stepwise
-    if seen.expected is not None:
+    if stepwise is not None and seen.expected is not None:
         stepwise += (seen.expected.T * jnp.exp(beam.log_weight)).sum(axis=-1)
     model_step = rules.target.temperature * step_log_prob + seen.model_offset[parent]
     after = Run(

@@ -30,14 +30,13 @@ def corpus_means(estimates: Iterable[Estimate] | Iterable[Answers]) -> Results[E
         left_out += [code for code in record.warnings if code == "no_survivor"]
         for name, term in terms_of(record):
             groups.setdefault(name, []).extend([] if term is None else [(record, term)])
-    return Results(
-        _mean(name, *zip(*own, strict=True), left_out) for name, own in groups.items() if own
-    )
+    return Results(_mean(name, own, left_out) for name, own in groups.items() if own)
 
 
-def _mean(name: Name, lines: Sequence[Any], terms: Sequence[Term], left_out: list[str]) -> Estimate:
+def _mean(name: Name, group: Sequence[tuple[Any, Term]], left_out: list[str]) -> Estimate:
+    lines, terms = zip(*group, strict=True)
     metric = name[2]
-    for record, term in zip(lines, terms, strict=True):
+    for record, term in group:
         if term.estimate.shape != terms[0].estimate.shape:
             raise ValueError(f"line {record.line}: {metric} has another length than before")
     every_bound = [bounds_of(record, metric) for record in lines]

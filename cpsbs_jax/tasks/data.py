@@ -87,7 +87,9 @@ def with_ids(job: Job[Record], ids: Mapping[int, Id | None]) -> Job[Record]:
 def _rows(table: Any, what: str) -> list[Fields]:
     if isinstance(table, str | Mapping) or not isinstance(table, Iterable):
         raise ValueError(f"a table is a list of dicts or a DataFrame, not a {type(table).__name__}")
-    rows = table.to_dict("records") if hasattr(table, "iloc") else table
+    rows = (
+        table.to_dict("records") if hasattr(table, "to_dict") and hasattr(table, "iloc") else table
+    )
     return [Fields(row, f"{what} {number}") for number, row in enumerate(rows, 1)]
 
 

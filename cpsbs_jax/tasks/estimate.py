@@ -47,7 +47,7 @@ class Estimating:
         self.inputs = model.encode_sources(sources, options.max_new_tokens)
         by_line = references_by_line(references, len(sources))
         texts = dict(enumerate(map(model.source_text, sources), 1))
-        divergence = against and Divergence(model, against, sources, options)
+        divergence = Divergence(model, against, sources, options) if against else None
         scores = Scores(plan, texts, dict(enumerate(by_line, 1)), divergence)
         strategies, controls = plan.strategies, None
         if options.budget is not None:

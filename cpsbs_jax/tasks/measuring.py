@@ -76,7 +76,10 @@ class Scores:
         if metric not in self.plan.text_metrics:
             if metric == "kl" and self._divergence:
                 return self._divergence(line, outputs)
-            known = {"entropy": -outputs.evidence.log_prob, "length": outputs.beams.length}
+            known = {
+                "entropy": -outputs.evidence.log_prob,
+                "length": np.asarray(outputs.beams.length),
+            }
             return np.where(outputs.valid, known.get(metric, 1), 0).astype(np.float64)
         function, within = self.plan.text_metrics[metric], self.plan.range_of(metric)
         context = self.references[line], self._sources[line]

@@ -48,7 +48,7 @@ class Outputs:
         beams = self.beams
         before_end = np.arange(beams.tokens.shape[-1]) < (beams.length - beams.finished)[..., None]
         hidden = list(filter(self._model.tokenizer.hidden, np.unique(beams.tokens).tolist()))
-        return (np.isin(beams.tokens, hidden) & before_end).any(axis=(1, 2))
+        return np.asarray((np.isin(beams.tokens, hidden) & before_end).any(axis=(1, 2)))
 
     def hypotheses(self, scored: bool = False, potential: bool = False) -> list[list[Hypothesis]]:
         """Each run's hypotheses."""
@@ -70,7 +70,7 @@ class Outputs:
         return runs
 
     def values(self, function: Callable[[list[str]], Sequence], complaint: str) -> np.ndarray:
-        """Each text's value [runs, K, ...], zero in empty slots. `function` gets the distinct ones."""
+        """Each text's value [runs, K, ...], or 0 if empty. `function` gets the distinct texts."""
         place = {text: i for i, text in enumerate(dict.fromkeys(self.texts))}
         distinct = as_numbers(function(list(place)), complaint)
         table = np.zeros(self.valid.shape + distinct.shape[1:])
@@ -110,4 +110,5 @@ class SavedOutputs(Outputs):
             "finished": table([h.finished for h in found], False),
         }
         blank: dict[str, Any] = dict.fromkeys(Beams._fields)
-        self.beams = Beams(**blank | known | {"valid": self.valid, "report": report})
+        blank.update(known, valid=self.valid, report=report)
+        self.beams = Beams(**blank)

@@ -54,7 +54,8 @@ def looks_like_a_table(path: str) -> bool:
 
 def _json_values(text: str, name: str) -> list[Any]:
     """One document, or several after each other, as JSON Lines has them."""
-    values, decoder, at = [], json.JSONDecoder(), 0
+    values: list[Any] = []
+    decoder, at = json.JSONDecoder(), 0
     while True:
         while at < len(text) and text[at] in " \t\r\n\ufeff":
             at += 1

@@ -18,7 +18,7 @@ from cpsbs_jax.backends.flax.scorer import FlaxScorer
 from cpsbs_jax.backends.model import Encoded, Model, Pair, Source, check_shared_positions
 from cpsbs_jax.backends.reading import Reading, ReadingKeywords
 from cpsbs_jax.models.checkpoint import Checkpoint
-from cpsbs_jax.models.transformer import Prompt, Transformer
+from cpsbs_jax.models.transformer import QUERY_BLOCK, Prompt, Transformer
 from cpsbs_jax.options import Options, ScoreOptions
 from cpsbs_jax.search.cache.layout import Shapes, prefill_shapes, size_in_bytes
 from cpsbs_jax.text.lines import check_segment
@@ -86,8 +86,9 @@ class FlaxModel(Model):
 
     def attention_bytes(self, length: int) -> int:
         """The attention scores of one input of this padded length."""
-        ours = isinstance(self.decoder, Transformer) and self.decoder.shape.heads
-        return 12 * (ours or _UNKNOWN_HEADS) * length**2
+        if not isinstance(self.decoder, Transformer):
+            return 16 * _UNKNOWN_HEADS * length**2
+        return 16 * self.decoder.shape.heads * length * min(length, 2 * QUERY_BLOCK)
 
     @property
     def resident_bytes(self) -> float:

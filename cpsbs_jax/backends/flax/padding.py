@@ -16,5 +16,5 @@ def padded_length(length: int) -> int:
 def pad(sequences: Sequence[Encoded], size: int) -> Prompt:
     ids = np.zeros((len(sequences), size), np.int32)
     for row, sequence in zip(ids, sequences, strict=True):
-        row[: len(sequence)] = sequence
+        row[: len(sequence)] = np.asarray(sequence)
     return Prompt(ids, np.array([len(sequence) for sequence in sequences], np.int32))

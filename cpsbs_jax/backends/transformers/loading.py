@@ -107,9 +107,9 @@ def language_model(module: Module) -> Module:
                 f"adapters that add to the prompt ({type(config).__name__}) are not implemented"
             )
         module = module.get_base_model()
-    if not isinstance(module, transformers.GenerationMixin):
+    config = getattr(module, "config", None)
+    if config is None or not isinstance(module, transformers.GenerationMixin):
         raise ValueError(f"{type(module).__name__} has no language-model head")
-    config = module.config
     is_decoder = config.is_encoder_decoder or getattr(config, "is_decoder", True)
     if not is_decoder and config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         raise ValueError(f"{type(module).__name__} is an encoder, with no language-model head")
@@ -129,7 +129,7 @@ def _read_tokenizer(checkpoint: Checkpoint, module: Module) -> Any:
 def _auto_class(checkpoint: Checkpoint) -> str:
     """The class that loads this checkpoint, from its config and before any download."""
     config = checkpoint.settings("config.json", required=True)
-    kind, stated = config.get("model_type"), config.get("architectures") or []
+    kind, stated = config.get("model_type", ""), config.get("architectures") or []
     if kind not in transformers.CONFIG_MAPPING:
         if "auto_map" in config:
             raise ValueError(

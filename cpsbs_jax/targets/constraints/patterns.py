@@ -67,8 +67,8 @@ def build(request: dict[str, str], complaint: str | None = None) -> ByteAutomato
         raise ValueError(limits) from None
     if b"ModuleNotFoundError" in done.stderr:
         raise ValueError("a constraint needs outlines-core; run: pip install outlines-core")
-    answer = json.loads(done.stdout) if done.returncode == 0 else {"too_large": True}
-    if "too_large" in answer:
+    answer = json.loads(done.stdout) if done.returncode == 0 else None
+    if answer is None or "too_large" in answer:
         raise ValueError(limits)
     if "incompatible with the regex" in answer.get("error", ""):
         raise ValueError(f"{UNSATISFIABLE}, or one of its branches")

@@ -54,7 +54,7 @@ def load(schema: str | os.PathLike[str] | Mapping[str, Any]) -> Any:
 
 
 def automaton(schema: str | os.PathLike[str] | Mapping[str, Any]) -> ByteAutomaton:
-    """The texts of one layout: properties in the schema's order, and at most one space at a time."""
+    """The texts of one layout: properties in the schema's order, and one space at most."""
     root = load(schema)
     try:
         plain = _Rewriting(root).plain(root, "#", ())
@@ -124,7 +124,7 @@ class _Rewriting:
             return plain | {
                 "additionalProperties": self.plain(values, f"{at}/additionalProperties", within)
             }
-        properties = plain["properties"]
+        properties: Any = plain["properties"]
         for name in set(plain.get("required", ())) - properties.keys():
             raise ValueError(f"json_schema has required {name!r} at {at}, which is no property")
         for name in (name for name in properties if set(name.encode()) & set(_NEEDS_ESCAPE)):
