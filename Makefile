@@ -10,7 +10,7 @@ TORCH ?= torch
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/cpsbs estimate --input=examples/demo.en --references=examples/demo.fr \
-		--method=ancestral,sbs,cpsbs,pivotal --metric=bleu,entropy --k=10 --temperature=0.3
+		--metric=bleu,entropy --budget=64 --temperature=0.3
 
 test: $(VENV)/.tools
 	$(PYTEST) -n auto --maxprocesses=4 --dist=loadfile --quick-compile $(ARGS)

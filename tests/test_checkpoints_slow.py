@@ -1,4 +1,4 @@
-"""Every method on the real checkpoints. It takes many minutes, so only `make test-slow` runs it."""
+"""Every method on the real checkpoints. It takes minutes, so `make test` leaves it out."""
 
 import jax
 import numpy as np
@@ -83,3 +83,19 @@ def test_thirty_steps_of_minimum_risk_raise_expected_bleu(cpsbs, tmp_path):
     )
     print(before, after)
     assert after.interval[0] > before.interval[1] + 1
+
+
+def test_a_prompts_trailing_space_goes_to_the_target():
+    model = cpsbs_jax.load("distilbert/distilgpt2")
+    found = cpsbs_jax.score(
+        model, ["The train leaves at ", "The train leaves at"], ["noon", " noon"], end_token=False
+    )
+    assert [score.log_prob for score in found] == pytest.approx([-5.49, -5.49], abs=0.01)
+
+
+def test_an_unknown_token_is_named_and_survives_rescoring():
+    model = cpsbs_jax.load()
+    with pytest.warns(UserWarning, match=r"writes nothing.*line 1"):
+        (found,) = cpsbs_jax.sample(model, ["He is very naive."], method="beam", k=4)
+    (best,) = cpsbs_jax.rescore([found], [cpsbs_jax.Scorer(model)])
+    assert best.score == pytest.approx(found.hypotheses[0].log_prob, abs=1e-3)

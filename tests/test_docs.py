@@ -14,7 +14,11 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/training.md"])
+@pytest.mark.parametrize("page", [
+        *(f"docs/{name}.md" for name in ("library", "training", "constraints")),
+        *(pytest.param(name, marks=pytest.mark.torch) for name in ("README.md", "docs/models.md")),
+    ],
+)
 def test_the_examples_run(page, capsys):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
     exec("\n".join(blocks), {"__name__": __name__})

@@ -1,5 +1,6 @@
 """What each format version stored must keep opening. Add a folder for a new one; change none."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import cpsbs_jax
+from cpsbs_jax.records.jsonl import samples_digest
 from experiments.__main__ import launch
 from tests.support import ROOT, records
 
@@ -40,9 +42,8 @@ def test_stored_samples_are_read_whole():
     for sample, raw in zip(
         cpsbs_jax.read_samples("sample.jsonl"), records("sample.jsonl"), strict=True
     ):
-        assert raw.pop("format") == 1 and raw.pop("hypotheses") == list(
-            map(vars, sample.hypotheses)
-        )
+        stored = [cpsbs_jax.Hypothesis(**fields) for fields in raw.pop("hypotheses")]
+        assert raw.pop("format") == 1 and stored == sample.hypotheses
         assert raw.items() <= vars(sample).items()
 
 
@@ -72,3 +73,21 @@ def test_a_stored_experiment_is_summarised_again():
 def test_an_edited_or_later_record_is_refused_by_its_field(cpsbs, old, new, message):
     Path("edited").write_text(Path("sample.jsonl").read_text().replace(old, new))
     assert message in cpsbs("mbr", "--samples=edited")[2]
+
+
+def test_a_resumed_run_says_from_which_line_it_is_corrected(cpsbs):
+    first, *rest = Path("sample.jsonl").read_text().splitlines(keepends=True)
+    Path("sample.jsonl").write_text(first)
+    notes = json.loads(Path("sample.jsonl.run.json").read_text())
+    notes["settings"]["stop"] = "c"  # All that the first release kept of the two.
+    Path("sample.jsonl.run.json").write_text(json.dumps(notes))
+    flags = *DECODING.split(), "--stop=b", "--stop=c", "--output=sample.jsonl", "--resume"
+    status, _, err = cpsbs("sample", *flags)
+    assert status == 0 and "corrected from line 2 on: every stop string counts" in err
+    assert len(records("sample.jsonl")) == 1 + len(rest)
+
+
+def test_the_digest_of_samples_is_that_of_the_first_release():
+    odd = Path("sample.jsonl").read_text().replace('"source": "', '"source": "\u202e\u2028\x7fé')
+    Path("odd").write_text(odd, encoding="utf-8")
+    assert samples_digest(cpsbs_jax.read_samples("odd")) == "318f6f57a547ddd3bb9bc3ce13fe43debc40c9a4f37879cfc0763c6218076cb7"

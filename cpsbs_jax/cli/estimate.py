@@ -46,7 +46,7 @@ def run(
     hosts: HostFlags,
 ) -> None:
     this = Run("estimate", out)
-    this.shows_summary = files.has_fields
+    this.shows_summary = files.has_fields or options.budget is not None
     named = own.method, own.estimator, own.metric
     job: Estimating | EstimatingSaved
     if own.samples:

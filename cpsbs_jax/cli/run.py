@@ -38,7 +38,7 @@ class Run:
         # What this version does otherwise than the first, for these settings.
         self.corrections: list[str] = []
         self.ids: Mapping[int, Id | None] = {}
-        self.shows_summary = False  # whether the terminal gets the corpus means beside a file
+        self.shows_summary = False  # whether the terminal gets the corpus means with both intervals
         self.reads([])
 
     def reads(self, files: Iterable[str | Path | None]) -> None:

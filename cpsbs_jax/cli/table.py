@@ -33,9 +33,10 @@ _MEANS_HEADER = "corpus mean", "estimate", "on these inputs", "on others like th
 
 
 class Table(Sink):
-    def __init__(self, kind: type, header: bool = True):
+    def __init__(self, kind: type, header: bool = True, sums_up: bool = True):
         self._layout, *names = _LAYOUTS[kind]
         self._pending = [tuple(names)] * header
+        self._sums_up = sums_up
         self._has_rows, self._means_are_rows = header, header and kind is Estimate
 
     def add(self, records: list[Any]) -> None:
@@ -48,7 +49,7 @@ class Table(Sink):
         # Methods and estimators share a metric's spread over inputs, so the first stands for all.
         first = {mean.metric: mean for mean in reversed(means)}
         rows = [row for mean in means if first[mean.metric] is mean for row in _mean_rows(mean)]
-        if rows and (not self._means_are_rows or means[0].interval_over_inputs):
+        if rows and self._sums_up and (not self._means_are_rows or means[0].interval_over_inputs):
             _show(_MEANS, [("",) * 5] * self._has_rows + [_MEANS_HEADER, *rows])
 
 

@@ -35,7 +35,7 @@ def write(
         return
     notices, name, per_input = Notices(), run.out.output, job.records_per_input
     with contextlib.ExitStack() as stack:
-        sink: output.Sink = Table(kind) if table and not name else output.Sink()
+        sink = Table(kind, sums_up=run.shows_summary) if table and not name else output.Sink()
         if name:
             opened = output.open_records(name, run.settings, run.notes, run.out.resume)
             sink = stack.enter_context(opened)

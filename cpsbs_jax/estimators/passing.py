@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 from cpsbs_jax.estimators.wide import Draws
 
@@ -41,7 +41,7 @@ def pass_at(k: int, draws: Draws, right: np.ndarray) -> Passing:
         """Estimates of (b + L·q)^tries. Past n they take q^j as q^n, and as 1 − (j/n)·(1 − q^n)."""
         reach, share = min(sure_wrong + mass, 1.0), mass / (sure_wrong + mass)
         js = np.arange(min(count, tries) + 1)
-        chances = stats.binom.pmf(js, tries, share)
+        chances = np.diff(special.bdtr(js, tries, min(share, 1.0)), prepend=0)
         beyond = max(1 - chances.sum(), 0) * (tries > count)
         excess = max(tries * share - js @ chances, 0) / count * (tries > count)
         within, last = chances @ all_wrong[js], all_wrong[-1]

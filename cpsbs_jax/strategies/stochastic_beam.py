@@ -37,7 +37,8 @@ class StochasticBeam(Strategy):
         truncated = -jnp.logaddexp(-state.scores[:, None], jnp.log(-jnp.expm1(gap)) - best)
         scores, place = largest(truncated.ravel(), self.k + 1)
         index = place // (self.k + 1) * log_probs.shape[1] + token.ravel()[place]
-        index = possible(scores, index)[: self.k]
+        # After a dead end, a slot could go to a score below one that was dropped before.
+        index = possible(jnp.where(scores >= state.threshold, scores, -jnp.inf), index)[: self.k]
         threshold = jnp.maximum(state.threshold, scores[-1])
         log_prob = pick(hypotheses.log_prob, log_probs, index)
         excess = log_prob - threshold

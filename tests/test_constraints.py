@@ -1,0 +1,228 @@
+"""Constraints against enumeration, with Python's own regexes as the judge."""
+
+import functools
+import json
+import re
+from pathlib import Path
+
+import jax.numpy as jnp
+import jsonschema
+import numpy as np
+import pytest
+
+import cpsbs_jax
+from tests.enumerable import Enumerable, coverage
+from tests.support import assert_mean, records
+from tests.vocabularies import write_causal
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+# "ab" has two spellings, é spans two tokens, and the stop string "b;" may do so.
+TOY = Enumerable([b"a", b"b", b"ab", b"\xc3", b"\xa9", b";"], depth=5)
+TOY.params[:, 1 + 4, 5] = -np.inf  # A dead end: no é can be completed at the very start.
+PATTERN, STOP = "(ab|é)+a?", "b;"
+FORM = {"regex": PATTERN, "stop": STOP, "max_new_tokens": 5}
+METHODS = ["pivotal", "calibrated", "cpsbs", "sbs", "sum_and_sample", "ancestral", "arithmetic"]
+
+
+def accepted(pattern=PATTERN, stop=STOP, temperature=1.0):
+    """{tokens: (text, probability)} for each sequence that finishes with a matching text."""
+    mass = {}
+    for tokens, p in TOY.outputs(temperature=temperature).items():
+        for n in range(1, len(tokens) + 1):
+            text, stopped, _ = TOY.written(tokens[:n]).partition(stop.encode())
+            if stopped or tokens[n - 1] == 0:
+                text = text.decode(errors="replace")
+                if re.fullmatch(pattern, text):
+                    mass[tokens[:n]] = text, mass.get(tokens[:n], ("", 0))[1] + p
+                break
+    return mass
+
+
+def weights(samples, support):
+    """[runs, sequences]"""
+    table, place = np.zeros((len(samples), len(support))), {y: i for i, y in enumerate(support)}
+    for row, sample in zip(table, samples, strict=True):
+        for h in sample.hypotheses:
+            row[place[tuple(h.tokens)]] += np.exp(h.log_weight)
+    return table
+
+
+def by_text(table, exact):
+    """The total, and the sums for the four likeliest texts."""
+    texts, chances = map(np.array, zip(*exact.values(), strict=True))
+    likeliest = sorted(set(texts), key=lambda text: -chances[texts == text].sum())[:4]
+    groups = np.array([np.ones(len(texts)), *(texts == text for text in likeliest)]).T
+    return table @ groups / chances.sum(), chances @ groups / chances.sum()
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_weighted_sums_are_exact_in_expectation(method):
+    exact = accepted()
+    samples = cpsbs_jax.sample(TOY.model, [[1]], method=method, k=3, repeats=6000, **FORM)
+    assert_mean(*by_text(weights(samples, exact), exact))
+    for h in (h for sample in samples[:50] for h in sample.hypotheses):
+        text, chance = exact[tuple(h.tokens)]
+        assert h.text == text and h.log_prob == pytest.approx(np.log(chance), abs=1e-4)
+
+
+def test_the_same_check_fails_for_plain_masking():
+    exact = accepted()
+    samples = cpsbs_jax.sample(TOY.model, [[1]], method="ancestral", k=3, repeats=6000, **FORM)
+    counts = np.zeros((len(samples), len(exact)))
+    for row, sample in zip(counts, samples, strict=True):
+        for h in sample.hypotheses:
+            row[list(exact).index(tuple(h.tokens))] += 1
+    # Even if it were told the constraint's probability.
+    counts *= sum(p for _, p in exact.values()) / counts.sum(axis=1).mean()
+    with pytest.raises(AssertionError):
+        assert_mean(*by_text(counts, exact))
+
+
+def test_a_wide_beam_finds_every_accepted_sequence():
+    exact = accepted("ab|é|aé", temperature=0.7)
+    options = {"choices": ["ab", "é", "aé"], "stop": STOP, "max_new_tokens": 5, "temperature": 0.7}
+    for method in ("beam", "pivotal"):
+        (found,) = cpsbs_jax.sample(TOY.model, [[1]], method=method, k=32, **options)
+        assert {tuple(h.tokens) for h in found.hypotheses} == set(exact)
+    assert weights([found], exact)[0] == pytest.approx([p for _, p in exact.values()], rel=1e-4)
+
+
+@pytest.mark.parametrize("spent", [{"budget": 16}, {"budget": 32}, {"k": 3, "repeats": 10}])
+def test_probability_and_conditional_metrics(spent):
+    def size(text, references=()):
+        return len(text)
+
+    exact = accepted().values()
+    chance = sum(p for _, p in exact)
+    mean = sum(p * size(text) for text, p in exact) / chance
+    options = {"metric": ["probability", size], "metric_range": (0, 10)} | FORM | spent
+    found = cpsbs_jax.estimate(TOY.model, [[1]] * 500, **options)
+    assert_mean([each.estimate / chance for each in found[::2]], 1)
+    assert found[0].log_estimate == pytest.approx(np.log(found[0].estimate))
+    assert found[0].unbiased and not found[1].unbiased and not found[0].warnings
+    for own, truth in ((found[::2], chance), (found[1::2], mean)):
+        assert coverage([each.bounds for each in own], truth) == 1
+        assert coverage([each.interval for each in own], truth) >= 0.9
+
+
+def test_answers_and_mbr_are_conditional():
+    exact = accepted().values()
+    share = sum(p for text, p in exact if text == "ab") / sum(p for _, p in exact)
+    (found,) = cpsbs_jax.answers(TOY.model, [[1]], ["ab"], budget=512, normalize="none", **FORM)
+    assert found.correct["estimate"] == pytest.approx(share, rel=1e-3) and "answers" in found.biased
+    samples = cpsbs_jax.sample(TOY.model, [[1]], method="pivotal", k=3, **FORM)
+    assert re.fullmatch(PATTERN, cpsbs_jax.mbr(samples)[0].text)
+
+
+def few_of_a(tokens, length, finished):
+    count = ((tokens == 1) & (jnp.arange(tokens.size) < length)).sum()
+    return jnp.where(count > 2, -jnp.inf, jnp.where(finished, 0.5 * count, -1.0 * length))
+
+
+@pytest.mark.parametrize("method", ["pivotal", "sbs"])
+def test_a_potential_counts_at_the_end_alone(method):
+    outputs = [(y, p) for y, p in TOY.outputs().items() if y[-1] == 0 and y.count(1) <= 2]
+    exact = sum(p * np.exp(0.5 * y.count(1)) for y, p in outputs)
+    options = {"method": method, "k": 3, "repeats": 6000, "max_new_tokens": 5}
+    (found,) = cpsbs_jax.estimate(TOY.model, [[1]], potential=few_of_a, **options)
+    assert_mean(found.values, exact)
+
+
+def test_an_input_with_no_survivor_gets_a_record():
+    with pytest.warns(UserWarning, match="no sequence met"):
+        chance, length = cpsbs_jax.estimate(
+            TOY.model,
+            [[1]],
+            regex="é",
+            metric=["probability", "length"],
+            budget=8,
+            max_new_tokens=5,
+        )
+    assert chance.estimate == 0 and length.estimate is None and "no_survivor" in length.warnings
+
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 4},
+        "born": {"type": "string", "format": "date"},
+        "size": {"enum": ["s", 2, None]},
+        "tags": {"type": "array", "items": {"$ref": "#/$defs/tag"}, "maxItems": 2},
+        "code": {"type": ["string", "boolean"], "pattern": "^a|b$"},
+    },
+    "required": ["name", "born", "tags"],
+    "$defs": {"tag": {"anyOf": [{"type": "integer"}, {"type": "number"}]}},
+}
+
+
+@pytest.fixture(scope="module")
+def causal(tmp_path_factory):
+    return write_causal(tmp_path_factory.mktemp("causal"), "byte_level")
+
+
+@pytest.mark.parametrize("backend", ["flax", pytest.param("transformers", marks=pytest.mark.torch)])
+def test_every_output_fits_the_schema(cpsbs, causal, backend):
+    Path("schema.json").write_text(json.dumps(SCHEMA))
+    flags = "--json_schema=schema.json", "--max_new_tokens=100", f"--backend={backend}"
+    command = "sample", f"--model={causal}", "--input=src", "--method=pivotal", *flags
+    assert cpsbs(*command, "--output=out")[0] == 0
+    texts = [h["text"] for record in records("out") for h in record["hypotheses"]]
+    assert len(texts) == 30
+    for text in texts:
+        jsonschema.validate(json.loads(text), SCHEMA, format_checker=jsonschema.FormatChecker())
+
+
+@pytest.mark.torch
+def test_both_back_ends_give_the_same_weights(causal):
+    options = {"regex": "[ab ]{2,5}", "method": "cpsbs", "max_new_tokens": 8}
+    one, other = (
+        cpsbs_jax.sample(cpsbs_jax.load(causal, backend=name), ["a b"], **options)[0].hypotheses
+        for name in ("flax", "transformers")
+    )
+    assert [h.tokens for h in one] == [h.tokens for h in other]
+    assert [h.log_weight for h in one] == pytest.approx([h.log_weight for h in other], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--regex=(a"], "regex is not valid"),
+        (["--regex=a)|(b"], "regex is not valid"),
+        (["--regex=(?=a)b"], "look-around"),
+        (["--regex=[ab]*a[ab]{40}"], "too large"),
+        (["--regex=é{30}", "--max_new_tokens=9"], "within max_new_tokens = 9"),
+        (["--regex=a", "--choices=a,b"], "not both"),
+        (["--json_schema=bounded"], "minimum at #, which would be ignored"),
+        (["--json_schema=src"], "is not JSON"),
+        (["--potential=math:sin"], "must run in JAX"),
+        (["--metric=probability"], "probability needs"),
+    ],
+)
+def test_refusals(cpsbs, causal, flags, cause):
+    Path("bounded").write_text('{"type": "integer", "minimum": 3}')
+    status, _, err = cpsbs("estimate", f"--model={causal}", "--input=src", *flags)
+    assert status and cause in err and err.count("\n") == 1
+
+
+@pytest.mark.slow
+def test_a_real_checkpoint_against_the_sum_over_all_spellings():
+    model, texts = cpsbs_jax.load("distilbert/distilgpt2"), [" Monday", " Friday", " café"]
+    ids = {piece: token for token, piece in enumerate(model.token_bytes) if piece}
+
+    def spellings(rest):
+        """They end with the token in which the stop string ends."""
+        yield from ([token] for piece, token in ids.items() if piece.startswith(rest))
+        for n in (n for n in range(1, len(rest)) if rest[:n] in ids):
+            yield from ([ids[rest[:n]], *more] for more in spellings_of(rest[n:]))
+
+    spellings_of = functools.cache(lambda rest: list(spellings(rest)))
+    every = [tokens for text in texts for tokens in spellings_of(f"{text}!".encode())]
+    every += [[*y[:-1], *model.eos_ids] for y in every if y[-1] == ids[b"!"]]
+    prompt = "See you on"
+    scores = cpsbs_jax.score(model, [prompt] * len(every), every, end_token=False)
+    exact = np.exp([score.log_prob for score in scores]).sum()
+    options = {"choices": texts, "stop": "!", "max_new_tokens": 10}
+    (found,) = cpsbs_jax.estimate(model, [prompt], budget=64, **options)
+    assert found.estimate == pytest.approx(exact, rel=0.01)
+    assert found.bounds[0] <= exact <= found.bounds[1]
