@@ -14,7 +14,9 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [
+@pytest.mark.parametrize(
+    "page",
+    [
         *(f"docs/{name}.md" for name in ("library", "training", "constraints")),
         *(pytest.param(name, marks=pytest.mark.torch) for name in ("README.md", "docs/models.md")),
     ],

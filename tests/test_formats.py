@@ -90,4 +90,7 @@ def test_a_resumed_run_says_from_which_line_it_is_corrected(cpsbs):
 def test_the_digest_of_samples_is_that_of_the_first_release():
     odd = Path("sample.jsonl").read_text().replace('"source": "', '"source": "\u202e\u2028\x7fé')
     Path("odd").write_text(odd, encoding="utf-8")
-    assert samples_digest(cpsbs_jax.read_samples("odd")) == "318f6f57a547ddd3bb9bc3ce13fe43debc40c9a4f37879cfc0763c6218076cb7"
+    assert (
+        samples_digest(cpsbs_jax.read_samples("odd"))
+        == "318f6f57a547ddd3bb9bc3ce13fe43debc40c9a4f37879cfc0763c6218076cb7"
+    )

@@ -16,7 +16,7 @@ from jax import Array
 
 from cpsbs_jax.estimators import matching
 from cpsbs_jax.estimators.matching import Progress, Reference
-from cpsbs_jax.search.chunks import take
+from cpsbs_jax.search.chunks import take, update_live, zeros
 from cpsbs_jax.strategies import Pivotal
 from cpsbs_jax.types import Choice, Hypotheses
 
@@ -33,6 +33,14 @@ class _State(NamedTuple):
     reference: Reference
     progress: Progress
     sums: dict[str, Array]  # [K, D] for each group of features
+
+
+class _Expected(NamedTuple):
+    """What takes a pass over the vocabulary, for each prefix."""
+
+    features: Array  # [K, 4]: the means of log p, words, characters and ending
+    best: Array  # [K]: the largest log p
+    best_mass: Array  # [K]: of the tokens that have it
 
 
 def token_sizes(token_bytes: Sequence[bytes]) -> np.ndarray:
@@ -67,10 +75,11 @@ class Controlled(Pivotal):
         choice, _ = super().select(key, None, hypotheses, log_probs)
         reference, progress = state.reference, state.progress
         with jax.named_scope("controls"):
-            terms = {"general": self._general(hypotheses, log_probs, choice)}
+            expected = self._expected(hypotheses, log_probs)
+            terms = {"general": self._general(hypotheses, log_probs, choice, expected)}
             if self.compares:
                 terms["reference"], progress = self._against_reference(
-                    state, hypotheses, log_probs, choice, terms["general"]
+                    state, hypotheses, log_probs, choice, terms["general"], expected
                 )
             if self.features is not None:
                 terms["own"] = self._own(self.features, reference, hypotheses, log_probs, choice)
@@ -84,36 +93,55 @@ class Controlled(Pivotal):
     def report_slots(self, state: _State) -> dict[str, Array]:
         return state.sums
 
-    def _general(self, beam: Hypotheses, log_probs: Array, choice: Choice) -> Array:
+    def _expected(self, beam: Hypotheses, log_probs: Array) -> _Expected:
+        """For the live slots alone, and a few at a time, so that they stay in a CPU's cache."""
+
+        def of_slot(slot: Array, _: object = None) -> _Expected:
+            row = log_probs[slot]
+            probs, best = jnp.exp(row), row.max()
+            sizes = [(probs * size).sum() for size in jnp.asarray(self.sizes)]
+            mean_log_prob = jnp.where(probs > 0, probs * row, 0).sum()
+            ends = jnp.where(beam.ends[slot], probs, 0).sum()
+            features = jnp.stack([mean_log_prob, *sizes, ends])
+            return _Expected(features, best, jnp.where(row == best, probs, 0).sum())
+
+        blank = zeros(jax.eval_shape(of_slot, jnp.int32(0)), self.k)
+        live = (beam.log_prob > -jnp.inf) & ~beam.finished
+        chunk = _ROWS_AT_ONCE if jax.default_backend() == "cpu" else self.k
+        return update_live(of_slot, blank, live, chunk)
+
+    def _general(
+        self, beam: Hypotheses, log_probs: Array, choice: Choice, expected: _Expected
+    ) -> Array:
         """The centred GENERAL features [K, D] of the chosen tokens."""
-        probs, sizes = jnp.exp(log_probs), jnp.asarray(self.sizes)
-
-        def centred(feature: Array) -> Array:
-            feature = jnp.broadcast_to(feature, probs.shape)
-            mean = jnp.where(probs > 0, probs * feature, 0).sum(axis=1)
-            return feature[choice.parent, choice.token] - mean[choice.parent]
-
-        log_prob, words, characters, ends = map(centred, (log_probs, *sizes, beam.ends))
+        parent, token = choice[:2]
+        sizes = jnp.asarray(self.sizes)[:, token]
+        taken = jnp.stack([log_probs[parent, token], *sizes, beam.ends[parent, token]])
+        log_prob, words, characters, ends = taken - expected.features[parent].T
         steps_left = 1 - beam.step / beam.tokens.shape[1]
         return jnp.stack([log_prob, words, characters, ends, ends * steps_left], axis=1)
 
     def _against_reference(
-        self, state: _State, beam: Hypotheses, log_probs: Array, choice: Choice, general: Array
+        self,
+        state: _State,
+        beam: Hypotheses,
+        log_probs: Array,
+        choice: Choice,
+        general: Array,
+        expected: _Expected,
     ) -> tuple[Array, Progress]:
         """The centred WITH_REFERENCE features [K, D], and each new slot's progress."""
         reference, (parent, token) = state.reference, choice[:2]
         claims, table = jax.vmap(matching.features, (None, 0, None))(
             reference, state.progress, beam.step
         )
-        mean = (jnp.exp(log_probs[:, reference.ids])[..., None] * table).sum(axis=1)
-        taken = ((reference.ids == token[:, None])[..., None] * table[parent]).sum(axis=1)
+        mean = _weighted_sums(jnp.exp(log_probs[:, reference.ids]), table)
+        taken = _weighted_sums(reference.ids == token[:, None], table[parent])
         progress = jax.vmap(matching.follow, (None, 0, 0, 0))(
             reference, take(state.progress, parent), claims[parent], token
         )
 
-        best = log_probs.max(axis=1, keepdims=True)
-        best_mass = (log_probs == best).sum(axis=1) * jnp.exp(best[:, 0])
-        likeliest = (log_probs[parent, token] == best[parent, 0]) - best_mass[parent]
+        likeliest = (log_probs[parent, token] == expected.best[parent]) - expected.best_mass[parent]
         log_prob, words, _, ends, _ = general.T
         length = jnp.maximum((reference.ids >= 0).sum(), 1)
         # How far the prefix is ahead of the place that it has reached in the reference.
@@ -143,3 +171,8 @@ class Controlled(Pivotal):
             return table[token] - jnp.where(probs > 0, probs * table, 0).sum(axis=0)
 
         return jax.lax.map(for_slot, choice[:2], batch_size=min(_ROWS_AT_ONCE, self.k))
+
+
+def _weighted_sums(weights: Array, table: Array) -> Array:
+    """Σ_s weights[k, s]·table[k, s, d]."""
+    return jnp.einsum("ks,ksd->kd", weights.astype(table.dtype), table, precision="highest")
