@@ -1,13 +1,50 @@
+import importlib.util
+import subprocess
+
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
 from tests.support import ROOT
 
+NAMES = ["tour", "evaluation", "inside"]
 
-@pytest.mark.parametrize("name", [pytest.param("tour", marks=pytest.mark.checkpoint), "inside"])
-def test_notebook_runs(name, monkeypatch):
+
+def read(name):
+    return nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
+
+
+def code(notebook):
+    return [cell for cell in notebook.cells if cell.cell_type == "code"]
+
+
+@pytest.mark.slow
+@pytest.mark.checkpoint
+@pytest.mark.parametrize("name", NAMES)
+def test_notebook_runs(name, monkeypatch, tmp_path):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
-    NotebookClient(notebook, timeout=600).execute()
-    assert notebook.cells[-2 if name == "tour" else -1].outputs
+    notebook = read(name)
+    NotebookClient(notebook, timeout=600).execute(cwd=tmp_path)
+    assert code(notebook)[-1].outputs
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_notebook_can_be_read_without_running(name):
+    cells = code(read(name))
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    assert cells[-1].outputs
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_first_cell_installs_a_wheel_or_the_clone(name, monkeypatch, tmp_path):
+    first, installed = code(read(name))[0].source, []
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(subprocess, "run", lambda command, check: installed.append(command[-1]))
+    monkeypatch.chdir(ROOT / "notebooks")
+    exec(first, {})
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="upload the project's wheel"):
+        exec(first, {})
+    (tmp_path / "cpsbs_jax-0.1.0-py3-none-any.whl").touch()
+    exec(first, {})
+    assert installed == [str(ROOT.resolve()), "cpsbs_jax-0.1.0-py3-none-any.whl"]
