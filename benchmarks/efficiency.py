@@ -1,6 +1,7 @@
 """Variance × time of an estimate under a budget, beside independent and arithmetic sampling.
 
-Jobs are named "spread WORKLOAD" and "time WORKLOAD". Only the second kind needs an idle machine.
+Jobs are named "spread WORKLOAD TEMPERATURE" and "time WORKLOAD". Only the second kind needs an idle
+machine.
 """
 
 import functools
@@ -18,23 +19,24 @@ from benchmarks.workloads import BUDGET, Workload, workloads
 from cpsbs_jax import Model
 
 # A peer's batch sizes, in inputs of BUDGET samples each. They are tried on so many inputs.
-_BATCHES, _TRIED_ON = (1, 2, 4), 4
+_BATCHES, _TRIED_ON = (1, 4), 4
 
 
 def run(settings: Settings) -> list[Row]:
     store, every = Store(settings.folder, "efficiency"), list(workloads(settings))
     for work in every:
-        if settings.wants(f"spread {work.name}"):
-            in_fresh_process(_spreads, store, work)
+        wanted = [t for t in work.temperatures if settings.wants(f"spread {work.name} {t}")]
+        if wanted:
+            in_fresh_process(_spreads, store, work, wanted)
         if settings.wants(f"time {work.name}"):
             for system in ("ours", *PEERS):
                 store.measure(f"time {work.name} {system}", in_fresh_process, _times, system, work)
     return efficiency_results.report(store, every)
 
 
-def _spreads(store: Store, work: Workload) -> None:
+def _spreads(store: Store, work: Workload, temperatures: list[float]) -> None:
     model = work.load()
-    for temperature in work.temperatures:
+    for temperature in temperatures:
         for system, runs in (("budget", work.runs), ("arithmetic", work.arithmetic_runs)):
             for seed in range(runs):
                 name = f"spread {work.name} {temperature} {system} {seed}"
@@ -67,8 +69,7 @@ def _times(system: str, work: Workload) -> dict[str, dict[str, float]]:
     else:
         draw = samplers.sampler(system, model, work)
         few = functools.partial(_peer, draw, model, work.first(_TRIED_ON), temperature=0.7)
-        sizes = _BATCHES[::2] if model.continues_prompt else _BATCHES
-        best = min(sizes[::-1], key=lambda batch: timed(functools.partial(few, batch))[0])
+        best = min(_BATCHES[::-1], key=lambda batch: timed(functools.partial(few, batch))[0])
         calls[system] = functools.partial(_peer, draw, model, work, best)
     return {
         name: {

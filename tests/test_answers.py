@@ -126,6 +126,10 @@ def test_a_metric_may_take_a_batch():
         ("3.50", "3.5"),
         ("$1,200.", "1200"),
         ("-4", "-4"),
+        ("-.5", "-0.5"),
+        ("0,125", "0.125"),
+        ("1/2", "1/2"),
+        ("3.5kg,", "3.5kg"),
     ],
 )
 def test_the_normal_form(text, normal):
@@ -138,7 +142,7 @@ def test_the_normal_form(text, normal):
         ("exact_match", "Paris.", ["London", "paris"], 1),
         ("exact_match", "in Paris", ["Paris"], 0),
         ("contains", "in Paris, France", ["Paris"], 1),
-        ("contains", "51 or 5.5", ["5"], 0),
+        ("contains", "51, -5, 5/8 or 5.5", ["5"], 0),
         ("f1", "big red dog", ["red cat", "fish"], 0.4),
     ],
 )

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import cpsbs_jax
+from cpsbs_jax.targets.constraints import schema
 from tests.enumerable import Enumerable, coverage
 from tests.support import assert_mean, records
 from tests.vocabularies import write_causal
@@ -104,6 +105,56 @@ def test_probability_and_conditional_metrics(spent):
     for own, truth in ((found[::2], chance), (found[1::2], mean)):
         assert coverage([each.bounds for each in own], truth) == 1
         assert coverage([each.interval for each in own], truth) >= 0.9
+
+
+@pytest.mark.parametrize("temperature", [0.05, 0.005])
+def test_bounds_hold_where_probabilities_underflow(temperature):
+    toy = Enumerable([b"a", b"b", b"c", b"d", b"e", b"f"], depth=2)
+    toy.params[:] = 0
+    toy.params[:, 0, 1] = 5  # The constraint forbids this token.
+    options = {"regex": "[b-f]", "budget": 8, "max_new_tokens": 2}
+    (chance,) = cpsbs_jax.estimate(toy.model, [[1]], temperature=temperature, **options)
+    exact = np.log(5 / 7) - 5 / temperature
+    assert chance.log_estimate == pytest.approx(exact, abs=1e-3)
+    assert chance.bounds[0] <= np.exp(exact) < chance.bounds[1]
+    (found,) = cpsbs_jax.answers(toy.model, [[1]], ["b"], temperature=temperature, **options)
+    assert found.correct["bounds"][0] <= 0.2 <= found.correct["bounds"][1]
+
+
+def test_intervals_cover_when_most_draws_end_badly():
+    """One likely output, and many first tokens of which few go on to end."""
+    toy = Enumerable([b"%03d" % n for n in range(301)], depth=2)
+    toy.params[:] = 0
+    toy.params[:, 0] = np.log([1e-30, 0.1, *[0.003] * 300])
+    ends = np.random.default_rng(0).uniform(0.5e-4, 1.5e-4, 301)
+    ends[[0, 70, 140, 210]] = 0.999
+    toy.params[:, 2:303, 0] = np.log(301 * ends / (1 - ends))
+    mass = np.array([0.1, *[0.003] * 300]) * ends
+    share = mass / mass.sum()
+
+    def first(text, references=()):
+        return text == "000"
+
+    options = {"regex": "[0-9]{3}", "budget": 64, "max_new_tokens": 2}
+    metrics = {"probability": mass.sum(), first: share[0], "entropy": -share @ np.log(share)}
+    found = cpsbs_jax.estimate(toy.model, [[1]] * 200, metric=list(metrics), **options)
+    for n, truth in enumerate(metrics.values()):
+        assert coverage([each.interval for each in found[n::3]], truth) >= 0.9
+
+
+@pytest.mark.parametrize(
+    ("form", "inside", "outside"),
+    [
+        ({"type": "boolean"}, " true", "  true"),
+        ({"type": "array", "items": {"type": "null"}, "minItems": 2.0}, "[null,null]", "[]"),
+        ({"type": "string", "pattern": "^a$|^b$"}, '"b"', '"ab"'),
+    ],
+)
+def test_the_texts_of_a_schema(form, inside, outside):
+    table, accepts = schema.automaton(form)
+    for text in (inside, outside):
+        state = functools.reduce(lambda state, byte: table[state, byte], text.encode(), 1)
+        assert accepts[state] == (text == inside)
 
 
 def test_answers_and_mbr_are_conditional():

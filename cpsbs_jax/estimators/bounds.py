@@ -17,7 +17,7 @@ def found_mass(log_prob: np.ndarray, identity: np.ndarray) -> np.ndarray:
 
 
 def sure_bounds(
-    mass: np.ndarray, values: np.ndarray, within: Range, total: float = 1.0
+    mass: np.ndarray, values: np.ndarray, within: Range
 ) -> tuple[np.ndarray, np.ndarray]:
     """Σ p·f + (1 − m)·a ≤ E[f] ≤ Σ p·f + (1 − m)·b, for f within [a, b] and m = Σ p.
 
@@ -25,8 +25,7 @@ def sure_bounds(
         mass: [runs, K], from `found_mass`.
         values: f [runs, K, ...].
         within: (a, b).
-        total: For an expectation given an event, a sure upper bound on its probability.
     """
     low, high = within
-    share = mass / max(total, mass.sum())
+    share = mass / max(1.0, mass.sum())
     return low + np.tensordot(share, values - low, 2), high - np.tensordot(share, high - values, 2)

@@ -13,6 +13,9 @@ from cpsbs_jax.estimators.wide import NORMAL_QUANTILE, Draws, Spread
 
 Pair = tuple[np.ndarray, np.ndarray]
 
+# Draws that end with less than this share of what they may stand for say nothing of the error.
+_DIED_OUT = 0.05
+
 
 class Evidence(NamedTuple):
     """The sequences [R, K] of R independent runs. An empty slot has the log-probability −inf."""
@@ -20,23 +23,33 @@ class Evidence(NamedTuple):
     log_prob: np.ndarray
     log_weight: np.ndarray
     identity: np.ndarray  # equal for equal sequences
-    ceiling: np.ndarray | None = None  # [R]: under a constraint, bounds on its probability
+    log_ceiling: np.ndarray | None = None  # [R]: under a constraint, bounds on its log-probability
 
     @property
     def draws(self) -> Draws:
         return Draws.of(self.log_prob, self.log_weight)
 
     @property
-    def mass(self) -> np.ndarray:
-        return found_mass(self.log_prob, self.identity)
+    def constrained(self) -> bool:
+        return self.log_ceiling is not None
 
     @property
-    def total(self) -> float:
-        """A sure upper bound on the probability of all sequences that count."""
-        return 1.0 if self.ceiling is None else float(self.ceiling.min())
+    def log_total(self) -> float:
+        """A sure upper bound on the log-probability of all sequences that count."""
+        return 0.0 if self.log_ceiling is None else float(self.log_ceiling.min())
+
+    @property
+    def log_mean_total(self) -> float:
+        """log Ẑ, where Ẑ is the mean over runs of Σ weight."""
+        return float(special.logsumexp(self.log_weight) - np.log(len(self.log_weight)))
+
+    @property
+    def found(self) -> np.ndarray:
+        """Each distinct sequence's sure share [R, K] of all that count."""
+        return found_mass(self.log_prob - self.log_total, self.identity)
 
     def bounds(self, values: np.ndarray, within: Range | None) -> Pair | None:
-        return within and sure_bounds(self.mass, values, within, self.total)
+        return within and sure_bounds(self.found, values, within)
 
 
 class Finding(NamedTuple):
@@ -89,18 +102,25 @@ def draws_of(evidence: Evidence, method: str) -> Draws | None:
     return evidence.draws if method == "pivotal" else None
 
 
-def given_constraint(evidence: Evidence, values: np.ndarray, within: Range | None) -> Finding:
+def given_constraint(
+    evidence: Evidence, values: np.ndarray, within: Range | None, plus_log_total: bool = False
+) -> Finding:
     """E[f | constraint] as Σ weight·f / Σ weight over all runs, which is consistent and biased.
 
     Its variance is the delta method's, from the runs' own spread. There must be a survivor.
+    With `plus_log_total`, log Ẑ is added with its own error, which turns −log p into the entropy.
     """
     weight = np.exp(evidence.log_weight - evidence.log_weight.max())
     share, runs = weight / weight.sum(), len(weight)
+    values = values + evidence.log_mean_total if plus_log_total else values
     mean = np.tensordot(share, values, 2)
     by_run = mean + runs * np.einsum("rk,rk...->r...", share, values - mean)
+    if plus_log_total:
+        by_run += runs * share.sum(axis=1) - 1
     bounds = evidence.bounds(values, within)
     if runs < 2:
         return Finding(ErrorBar(mean, None, None), by_run, bounds)
+    overlooked = _overlooked(evidence)
     # Only the weight that is not a sequence's own probability can be misplaced.
     held = share > 0
     at_risk = -np.expm1(np.minimum(evidence.log_prob[held] - evidence.log_weight[held], 0))
@@ -110,12 +130,13 @@ def given_constraint(evidence: Evidence, values: np.ndarray, within: Range | Non
         seen, centre = own[held], run_values.mean()
         low, high = within or wide.assumed_range(seen)
         variance = run_values.var(ddof=1) / runs
-        agree = np.ptp(seen) <= ROUNDING * np.abs(seen).max()
+        agree = np.ptp(seen) <= ROUNDING * np.abs(seen).max() and not plus_log_total
         # A typical draw's weight on a value not yet seen would shift the mean by this much.
         ends = (low, high) if agree else (seen.min(), seen.max())
         growth = leverage * np.maximum([centre - ends[0], ends[1] - centre], 0)
         reach = special.stdtrit(runs - 1, 0.975) * np.sqrt(variance)
-        below, above = np.maximum(reach, NORMAL_QUANTILE**2 * growth)
+        shift = overlooked / (1 + overlooked) * np.array([centre - low, high - centre])
+        below, above = np.maximum(reach, np.maximum(NORMAL_QUANTILE**2 * growth, shift))
         spreads.append(Spread(0.0 if agree else variance, below, above, bool(agree)))
     return _finding(by_run, spreads, bounds, within)
 
@@ -128,7 +149,9 @@ def of_constraint(evidence: Evidence) -> Finding:
     """
     by_run = np.exp(evidence.log_weight).sum(axis=1)
     runs, mean = len(by_run), by_run.mean()
-    bounds = np.asarray(evidence.mass.sum()), np.asarray(max(evidence.total, evidence.mass.sum()))
+    found = found_mass(evidence.log_prob, evidence.identity).sum()
+    ceiling = max(np.exp(evidence.log_total), found, np.finfo(float).tiny)
+    bounds = np.asarray(found), np.asarray(ceiling)
     if runs < 2:
         return Finding(ErrorBar(mean, None, None), by_run, bounds)
     if mean == 0:
@@ -136,11 +159,28 @@ def of_constraint(evidence: Evidence) -> Finding:
     # Relative to the mean, as the square of a tiny probability would underflow.
     relative = (by_run / mean).std(ddof=1) / np.sqrt(runs)
     reach = special.stdtrit(runs - 1, 0.975) * relative + ROUNDING * (1 - np.log(mean))
-    low, high = mean * (1 - reach), mean * np.exp(reach)
+    low, high = mean * (1 - reach), mean * max(np.exp(reach), 1 + _overlooked(evidence))
     if relative <= ROUNDING:
         low, high = bounds  # runs that agree are no proof that nothing is missing
     bar = ErrorBar(mean, mean * relative, _inside((np.asarray(low), np.asarray(high)), bounds))
     return Finding(bar, by_run, bounds)
+
+
+def _overlooked(evidence: Evidence) -> float:
+    """Over Ẑ: what may have been missed if the draws all but died out, and otherwise 0.
+
+    Then the runs agree only because they keep the same likely sequences. n draws from the dropped
+    mass can all miss a part of about z²/n of it. For a rare constraint that is far above Ẑ and says
+    nothing, so it counts up to Ẑ.
+    """
+    if evidence.log_total == np.inf:
+        return 0.0
+    log_mean = evidence.log_mean_total
+    draws = Draws.of(evidence.log_prob - log_mean, evidence.log_weight - log_mean)
+    dropped = max(1 - evidence.found.sum(), ROUNDING)
+    log_missed = np.log(NORMAL_QUANTILE**2 / draws.weight.size * dropped) + evidence.log_total
+    missed = float(np.exp(min(log_missed - log_mean, 0)))
+    return missed if draws.unseen_mass < _DIED_OUT * missed else 0.0
 
 
 def _components(values: np.ndarray) -> np.ndarray:

@@ -16,8 +16,8 @@ from cpsbs_jax.targets.constraints.constraint import START
 from cpsbs_jax.targets.target import Potential, Target
 from cpsbs_jax.types import Choice, Hypotheses, Strategy
 
-# For the rounding of a float32 sum of probabilities.
-_SLACK = 1e-4
+# For the rounding of a float32 sum of probabilities, and of its logarithm.
+_SLACK, _LOG_SLACK = 1e-4, 1e-6
 # Tokens in the children that a potential is given at once.
 _TOKENS_AT_ONCE = 1 << 22
 
@@ -66,9 +66,10 @@ def follow(
     if target.constraint is not None:
         state = target.constraint.follow(state, token)
     kept_rows = jnp.where(valid, parent, len(parent))
-    others = jnp.where(factors > -jnp.inf, jnp.exp(log_probs), 0)
-    others = others.at[kept_rows, token].set(0, mode="drop").sum(axis=1)
-    dropped = jax.nn.logsumexp(steering.log_prob + jnp.log(others))
+    # In logarithms, as a constraint can force tokens whose probability underflows.
+    others = jnp.where(factors > -jnp.inf, log_probs, -jnp.inf)
+    others = others.at[kept_rows, token].set(-jnp.inf, mode="drop")
+    dropped = jax.nn.logsumexp(steering.log_prob + jax.nn.logsumexp(others, axis=1))
     return Steering(
         state=state,
         log_prob=jnp.where(valid, steering.log_prob[parent] + log_probs[parent, token], -jnp.inf),
@@ -92,7 +93,7 @@ def log_ceiling(target: Target, strategy: Strategy, steering: Steering) -> Array
     if not strategy.distinct:
         return jnp.float32(0)
     found = jax.nn.logsumexp(steering.log_prob)
-    return jnp.minimum(jnp.logaddexp(found, steering.log_dropped) + _SLACK, 0)
+    return jnp.minimum(jnp.logaddexp(found, steering.log_dropped) * (1 - _LOG_SLACK) + _SLACK, 0)
 
 
 def _of_children(potential: Potential, beam: Hypotheses) -> Array:

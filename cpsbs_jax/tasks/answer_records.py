@@ -22,6 +22,7 @@ from cpsbs_jax.text.scripts import is_decomposed
 MOST_LISTED = 1000  # answers, and samples, in one record
 _ANSWERS_AT_ONCE = 64
 _CHANCE = 0.0, 1.0
+_UNBIASED_IF_FREE = ("answers", "correct", "no_answer_mass", "unfinished_mass")
 
 
 class Tally:
@@ -58,12 +59,11 @@ class Tally:
         cut = valid & ~np.asarray(outputs.beams.finished)
         shares = np.array([*mass.values(), no_answer]) / weight.sum()
         texts = _totals(outputs.texts, weight[valid]).most_common(MOST_LISTED)
-        skewed = runs.ceiling is not None or "dropped_mass" in outputs.beams.report
+        skewed = runs.constrained or "dropped_mass" in outputs.beams.report
         warnings = bar_warnings(find(cut * 1.0).bar) | {"no_spread": False}
         warnings |= self._text_warnings(references, outputs) | {"no_answer": not answers}
-        warnings["unusable_weights"] = runs.ceiling is None and weights_are_unusable(
-            runs.log_weight
-        )
+        if not runs.constrained:
+            warnings["unusable_weights"] = weights_are_unusable(runs.log_weight)
         return Answers(
             line,
             source,
@@ -72,9 +72,9 @@ class Tally:
             entropy=float(special.entr(shares).sum()),
             no_answer_mass=no_answer,
             unfinished_mass=float(weight[cut].sum()),
-            unseen_mass=float(max(1 - runs.mass.sum() / max(runs.total, 1e-300), 0)),
+            unseen_mass=float(max(1 - runs.found.sum(), 0)) if runs.log_total < np.inf else None,
             unfinished=int(cut.sum()),
-            biased=["answers", "correct"] * skewed + ["majority", "entropy", "pass_at"],
+            biased=[*_UNBIASED_IF_FREE * skewed, "majority", "entropy", "pass_at"],
             samples=[{"text": text, "weight": share} for text, share in texts],
             warnings=[code for code, applies in warnings.items() if applies],
             references=references or [],
@@ -100,7 +100,7 @@ class Tally:
 
 def _finder(runs: Evidence, method: str) -> Callable[[np.ndarray], Finding]:
     """From indicators [R, K, ...] to their probabilities."""
-    if runs.ceiling is not None:
+    if runs.constrained:
         return lambda values: evidence.given_constraint(runs, values, _CHANCE)
     if draws := evidence.draws_of(runs, method):
         return lambda values: evidence.from_wide_runs(runs, values, _CHANCE, draws=draws)
@@ -109,7 +109,7 @@ def _finder(runs: Evidence, method: str) -> Callable[[np.ndarray], Finding]:
 
 def _shares(runs: Evidence) -> np.ndarray:
     """What each slot [R, K] adds to a probability."""
-    if runs.ceiling is not None:
+    if runs.constrained:
         return special.softmax(runs.log_weight)
     return np.exp(runs.log_weight) / len(runs.log_weight)
 
@@ -161,7 +161,7 @@ def _passing(k: int, correct: Chance, runs: Evidence, method: str, right: np.nda
         return (1 - (1 - np.clip(chances, 0, 1)) ** k).tolist()
 
     peak = runs.log_weight.max()
-    draws = evidence.draws_of(runs, method) if runs.ceiling is None else None
+    draws = None if runs.constrained else evidence.draws_of(runs, method)
     found = pass_at(k, draws or Draws.of(runs.log_prob - peak, runs.log_weight - peak), right)
     interval = correct["interval"] and at_least_once(correct["interval"])
     return {

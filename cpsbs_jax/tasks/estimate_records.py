@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterable
 
 import numpy as np
-from scipy import special
 
 from cpsbs_jax.estimators import error_bars, evidence, weighted
 from cpsbs_jax.estimators.evidence import Finding
@@ -53,9 +52,8 @@ class Recorder:
                 return evidence.of_constraint(runs)
             if not (runs.log_weight > -np.inf).any():
                 return None
-            if plan.metrics[metric] == "entropy":
-                values = values + _log_mean_total(runs.log_weight)
-            return evidence.given_constraint(runs, values, within)
+            is_entropy = plan.metrics[metric] == "entropy"
+            return evidence.given_constraint(runs, values, within, plus_log_total=is_entropy)
         if self.controls is not None:
             corrected = self.controls.correct(line, metric, values, runs.draws, measured.sums)
             return evidence.from_wide_runs(runs, values, within, corrected)
@@ -96,7 +94,7 @@ class Recorder:
             warnings=[code for code, applies in warnings.items() if applies],
             bounds=listed(finding.bounds),
             variance=listed(finding.variance),
-            log_estimate=_log_mean_total(log_weight) if is_probability and survives else None,
+            log_estimate=measured.evidence.log_mean_total if is_probability and survives else None,
         )
 
     def _warnings(self, finding: Finding, log_weight: np.ndarray) -> dict[str, bool]:
@@ -129,7 +127,3 @@ def half_width(finding: Finding) -> np.ndarray:
     """The longer side of the interval; NaN where there is none."""
     low, high = finding.bar.interval or (np.nan, np.nan)
     return np.maximum(high - finding.bar.estimate, finding.bar.estimate - low)
-
-
-def _log_mean_total(log_weight: np.ndarray) -> float:
-    return float(special.logsumexp(log_weight) - np.log(len(log_weight)))

@@ -26,7 +26,7 @@ class Outputs:
         report, identity = self.beams.report, np.zeros(self.valid.shape, np.int64)
         identity[self.valid] = list(map(hash, self.tokens))
         log_mass = np.asarray(self.beams.log_prob + report.get("log_potential", 0), np.float64)
-        ceiling = np.exp(report["log_ceiling"], dtype=float) if "log_ceiling" in report else None
+        ceiling = np.asarray(report["log_ceiling"], float) if "log_ceiling" in report else None
         return Evidence(log_mass, np.asarray(self.beams.log_weight, np.float64), identity, ceiling)
 
     @functools.cached_property

@@ -11,10 +11,13 @@ from cpsbs_jax.text.scripts import is_unspaced
 ANSWER_METRICS = ("exact_match", "contains", "f1")
 Normalize = Callable[[str], str]
 
-_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+# A point or a slash between digits is part of a number, as in 3.5kg and 1/2.
+_PUNCTUATION = re.compile(rf"(?!(?<=\d)[./]\d)[{re.escape(string.punctuation)}]")
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
 # A word that is one number, with any marks around it. A comma before three digits groups them.
-_NUMBER = re.compile(r"[^\w.−-]*([−-]?)[$€£]?(\d{1,3}(?:,\d{3})+|\d+)(?:[.,](\d+))?\W*")
+_NUMBER = re.compile(
+    r"[^\w.−-]*([−-]?)[$€£]?([1-9]\d{0,2}(?:,\d{3})+|\d+|(?=\.\d))(?:[.,](\d+))?\W*"
+)
 
 
 def squad(text: str) -> str:
@@ -28,9 +31,10 @@ def squad(text: str) -> str:
 def _squad_word(word: str) -> str:
     number = _NUMBER.fullmatch(word)
     if number is None:
-        return _ARTICLES.sub(" ", word.translate(_NO_PUNCTUATION))
+        return _ARTICLES.sub(" ", _PUNCTUATION.sub("", word))
     sign, whole, decimals = number.groups(default="")
-    return "-" * bool(sign) + f"{whole.replace(',', '')}.{decimals.rstrip('0')}".rstrip(".")
+    whole = whole.replace(",", "") or "0"
+    return "-" * bool(sign) + f"{whole}.{decimals.rstrip('0')}".rstrip(".")
 
 
 NORMAL_FORMS: dict[str, Normalize] = {
@@ -79,10 +83,13 @@ class AnswerReader:
 
 
 def _contains(answer: str, gold: str) -> bool:
-    """As whole words, so that 51 does not contain 5."""
+    """As whole words, so that 51, −5 and 5/8 do not contain 5."""
     if not gold or is_unspaced([gold]):
         return bool(gold) and gold in answer
-    return re.search(rf"(?<!\w)(?<!\d\.){re.escape(gold)}(?!\w|\.\d)", answer) is not None
+    return (
+        re.search(rf"(?<!\w)(?<!\d[./])(?!(?<=-)\d){re.escape(gold)}(?!\w|[./]\d)", answer)
+        is not None
+    )
 
 
 def _f1(answer: str, gold: str) -> float:

@@ -16,7 +16,8 @@ def compile_pattern(request: dict[str, str | int]) -> dict[str, object]:
 
     pattern = request.get("regex")
     if pattern is None:
-        pattern = json_schema.build_regex_from_schema(str(request["schema"]))
+        # A base model begins with a space, which JSON allows.
+        pattern = f" ?(?:{json_schema.build_regex_from_schema(str(request['schema']))})"
     # Without \z the library would drop the longer of a|ab. The line feed before lets ^ match.
     anchored = f"\\n(?m:{pattern})\\z"
     index = Index(anchored, Vocabulary(_END, {bytes([b]): [b] for b in range(_END)}))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -41,6 +42,7 @@ _FORMATS = {
 }
 _NEEDS_ESCAPE = [*range(32), ord('"'), ord("\\")]
 _MOST_PARTS = 2000
+_BETWEEN_BRANCHES = re.compile(r"(?<![\\\[])\$\|\^(?![^\[]*\])")  # as in ^a$|^b$
 
 
 def load(schema: str | os.PathLike[str] | Mapping[str, Any]) -> Any:
@@ -110,6 +112,7 @@ class _Rewriting:
     ) -> dict[str, Any]:
         plain = {"type": kind} | {name: own[name] for name in _KEYWORDS[kind] if name in own}
         for low, high in (("minItems", "maxItems"), ("minLength", "maxLength")):
+            plain |= {name: _count(plain[name], name, at) for name in (low, high) if name in plain}
             if plain.get(low, 0) > plain.get(high, np.inf):
                 raise ValueError(f"{patterns.UNSATISFIABLE}: {low} is above {high} at {at}")
         if kind == "string":
@@ -136,6 +139,12 @@ class _Rewriting:
 def _allow(own: Mapping[str, Any], allowed: set[str], at: str) -> None:
     if ignored := sorted(own.keys() - allowed):
         raise ValueError(f"json_schema has {', '.join(ignored)} at {at}, which would be ignored")
+
+
+def _count(value: Any, name: str, at: str) -> int:
+    if type(value) not in (int, float) or value < 0 or value % 1:
+        raise ValueError(f"json_schema has {name} {value!r} at {at}, which is no count")
+    return int(value)
 
 
 def _values(own: dict[str, Any], types: list[str], at: str) -> dict[str, Any]:
@@ -165,4 +174,5 @@ def _string(plain: dict[str, Any], at: str) -> dict[str, Any]:
             f"json_schema has a pattern at {at} that matches quotes, backslashes or control "
             "characters, which JSON would have to escape"
         )
-    return {"type": "string", "pattern": f"^(?:{pattern[1:-1]})$"}
+    branches = _BETWEEN_BRANCHES.sub("|", pattern[1:-1])
+    return {"type": "string", "pattern": f"^(?:{branches})$"}
