@@ -191,6 +191,7 @@ def test_standard_output_gets_no_steering_characters(cpsbs, flag):
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_repeats(cpsbs, small):
     Path("src").write_text("a b c\n")
 
