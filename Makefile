@@ -6,7 +6,7 @@ PYTEST = $(VENV)/bin/python -m pytest -q
 # Lets you choose PyTorch's build, as in TORCH=torch==2.13.0.
 TORCH ?= torch
 
-.PHONY: demo test test-all test-slow lint
+.PHONY: accelerator demo test test-all test-slow lint
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/cpsbs estimate --input=examples/demo.en --references=examples/demo.fr \
@@ -20,6 +20,10 @@ test-all: $(VENV)/.torch
 
 test-slow: $(VENV)/.tools
 	$(PYTEST) -m slow $(ARGS)
+
+# Installs nothing: it runs in the environment that has your device's JAX, and '.[test]'.
+accelerator:
+	$(PYTHON) -m benchmarks.accelerator
 
 lint: $(VENV)/.tools
 	$(VENV)/bin/ruff check .

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from cpsbs_jax.hardware import tuning
+
 Carry = TypeVar("Carry")
 # (carry, entries [n, ...], their positions [n], which of them count [n]) -> carry
 Visit = Callable[[Carry, Any, Array, Array], Carry]
@@ -39,13 +41,19 @@ class PooledHistory(History):
         return History(entry)
 
     def fold(self, t: Array, visit: Visit[Carry], carry: Carry) -> Carry:
-        def visit_block(block: Array, carry: Carry) -> Carry:
-            positions = block * _BLOCK + jnp.arange(_BLOCK)
+        def visit_at(positions: Array, carry: Carry) -> Carry:
             # What lies at t and beyond is left from other runs, and could be NaN.
             filled = jnp.minimum(positions, t - 1)
             entries = jax.tree.map(lambda pool: pool[filled, self.path[filled]], self.entries)
+            if not tuning().piecewise:  # it reads at t = 0 too, when nothing is filled
+                entries = jax.tree.map(lambda leaf: jnp.where(t > 0, leaf, 0), entries)
             return visit(carry, entries, positions, positions < t)
 
+        def visit_block(block: Array, carry: Carry) -> Carry:
+            return visit_at(block * _BLOCK + jnp.arange(_BLOCK), carry)
+
+        if not tuning().piecewise:
+            return visit_at(jnp.arange(self.path.size), carry)
         return lax.fori_loop(0, -(-t // _BLOCK), visit_block, carry)
 
 

@@ -22,6 +22,7 @@ def compiles_quickly(config):
 
 def pytest_configure(config):
     """Workers and subprocesses share compiled programs; compiling is most of the suite's time."""
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # as the command does, off a terminal
     cache = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(config.cache.mkdir("jax")))
     jax.config.update("jax_compilation_cache_dir", cache)
     jax.config.update("jax_traceback_in_locations_limit", 0)

@@ -1,12 +1,13 @@
-"""Three ways to run a strategy on a toy decoder. The contract holds for each."""
+"""The ways to run a strategy on a toy decoder. The contract holds for each."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import pytest
 
-from cpsbs_jax import decode, steps
+from cpsbs_jax import decode, hardware, steps
 
 
 @functools.partial(jax.jit, static_argnames=("decoder", "max_new_tokens", "per_token"))
@@ -45,13 +46,26 @@ def on_transformers(*arguments, **options):
     return decode_in_torch(*arguments, **options)
 
 
-ENGINES = {"decode": decode, "steps": by_hand, "transformers": on_transformers}
+@functools.partial(jax.jit, static_argnames=("decoder", "max_new_tokens", "per_token"))
+def as_accelerator(decoder, *arguments, **options):
+    """The tuning is read while tracing, so this traces the loop afresh under a jit of its own."""
+    with mock.patch.object(hardware, "chosen", hardware.ACCELERATOR):
+        return decode.__wrapped__(decoder, *arguments, **options)
+
+
+ENGINES = {
+    "decode": decode,
+    "steps": by_hand,
+    "accelerator": as_accelerator,
+    "transformers": on_transformers,
+}
 
 
 @pytest.fixture(
     params=[
         "decode",
         pytest.param("steps", marks=pytest.mark.slow),
+        pytest.param("accelerator", marks=pytest.mark.slow),
         pytest.param("transformers", marks=pytest.mark.torch),
     ]
 )

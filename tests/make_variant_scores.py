@@ -3,6 +3,7 @@
 It needs the `peers` extra. The tests do not: they rebuild the same weights from a seed.
 """
 
+import copy
 import json
 import tempfile
 from pathlib import Path
@@ -15,19 +16,21 @@ from tests.variants import PROMPT, TOKENS, VARIANTS, write_variant
 
 
 def scores(config):
-    kind = transformers.AutoModelForCausalLM
-    if config["model_type"] == "t5":
+    kind, start = transformers.AutoModelForCausalLM, config.get("decoder_start_token_id")
+    if start is not None:
         kind = transformers.AutoModelForSeq2SeqLM
     with tempfile.TemporaryDirectory() as folder:
-        kind.from_config(transformers.AutoConfig.for_model(**config)).save_pretrained(folder)
+        kind.from_config(
+            transformers.AutoConfig.for_model(**copy.deepcopy(config))
+        ).save_pretrained(folder)
         with safe_open(Path(folder) / "model.safetensors", "numpy") as file:
             shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
         if not config.get("tie_word_embeddings", True):
             shapes["lm_head.weight"] = [config["vocab_size"], 16]
         write_variant(Path(folder), config, shapes)
         model = kind.from_pretrained(folder, dtype=torch.float32).eval()
-    if config["model_type"] == "t5":
-        shifted = torch.tensor([[0, *TOKENS[:-1]]])
+    if start is not None:
+        shifted = torch.tensor([[start, *TOKENS[:-1]]])
         logits = model(torch.tensor([PROMPT]), decoder_input_ids=shifted).logits[0]
     else:
         logits = model(torch.tensor([PROMPT + TOKENS])).logits[0, len(PROMPT) - 1 : -1]

@@ -114,6 +114,27 @@ def test_a_refused_architecture_downloads_no_weights_and_names_the_extra(
     assert "safetensors" not in str(hub.call_args_list)
 
 
+@pytest.mark.parametrize("status", [404, 503])
+def test_a_mirror_with_no_listing_is_asked_for_each_file(folder, monkeypatch, status):
+    def refusal(status):
+        error = errors.LocalEntryNotFoundError("not served")
+        error.__cause__ = errors.HfHubHTTPError("", response=mock.MagicMock(status_code=status))
+        return error
+
+    def serve(name, file, revision):
+        if not (folder / file).exists():
+            raise refusal(status)
+        return str(folder / file)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", mock.Mock(side_effect=refusal(404)))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", serve)
+    if status == 404:
+        assert log_prob("someone/model") == log_prob(folder)
+    else:
+        with pytest.raises(ValueError, match="did not serve"):
+            cpsbs_jax.load("someone/model")
+
+
 @pytest.mark.parametrize(
     ("error", "cause"),
     [

@@ -64,11 +64,14 @@ def test_an_export_loads_with_the_same_weights(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "change"),
     [
-        ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}),
+        ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 8.0}}),
         ("llama", {"sliding_window": 16}),
         ("llama", {"quantization_config": {"bits": 4}}),
         ("llama", {"model_type": "mamba"}),
-        ("qwen2", {"use_sliding_window": True}),
+        ("qwen2", {"layer_types": ["full_attention", "chunked_attention"]}),
+        ("gemma3", {"final_logit_softcapping": 30.0}),
+        ("bart", {"encoder_ffn_dim": 8}),
+        ("bart", {"architectures": ["BartForSequenceClassification"]}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
         ("t5", {"feed_forward_proj": "gated-tanh"}),
     ],

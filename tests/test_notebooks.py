@@ -1,5 +1,6 @@
 import importlib.util
 import subprocess
+from unittest import mock
 
 import nbformat
 import pytest
@@ -28,7 +29,7 @@ def test_notebook_runs(name, monkeypatch, tmp_path):
     assert code(notebook)[-1].outputs
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "accelerator"])
 def test_notebook_can_be_read_without_running(name):
     cells = code(read(name))
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
@@ -48,3 +49,18 @@ def test_first_cell_installs_a_wheel_or_the_clone(name, monkeypatch, tmp_path):
     (tmp_path / "cpsbs_jax-0.1.0-py3-none-any.whl").touch()
     exec(first, {})
     assert installed == [str(ROOT.resolve()), "cpsbs_jax-0.1.0-py3-none-any.whl"]
+
+
+def test_the_accelerator_notebook_installs_the_clone_and_runs_its_benchmark(monkeypatch):
+    run = mock.Mock(return_value=subprocess.CompletedProcess([], 1, "", "it failed"))
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(subprocess, "run", run)
+    monkeypatch.chdir(ROOT / "notebooks")
+    with pytest.raises(RuntimeError, match="it failed"):
+        exec("\n".join(cell.source for cell in code(read("accelerator"))), {})
+    install, benchmark = run.call_args_list
+    assert install.args[0][-1] == f"{ROOT.resolve()}[test]"
+    assert (benchmark.args[0][-1], benchmark.kwargs["cwd"]) == (
+        "benchmarks.accelerator",
+        ROOT.resolve(),
+    )

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 # Each part may import only those before it.
 LAYERS = [
+    "hardware",
     *("types", "arrays", "checked", "history", "plugins", "storage", "text", "cps", "targets"),
     *("strategies", "search", "steps", "models", "estimators", "rerank", "training", "options"),
     *("keywords", "records", "backends", "tasks", "pages", "calling", "api", "cli", "__main__"),

@@ -76,6 +76,18 @@ def test_greedy_search_on_bart_is_transformers_own():
     assert [2, 0, *sample.hypotheses[0].tokens] == theirs and model.forced_tokens == ["<s>"]
 
 
+def test_bart_on_flax_has_transformers_log_probs():
+    name, options = "facebook/bart-large-cnn", {"method": "beam", "k": 2, "max_new_tokens": 20}
+    (sample,) = cpsbs_jax.sample(cpsbs_jax.load(name, backend="flax"), [ARTICLE], **options)
+    theirs, targets = (
+        cpsbs_jax.load(name, backend="transformers"),
+        [h.tokens for h in sample.hypotheses],
+    )
+    scores = cpsbs_jax.score(theirs, [ARTICLE] * 2, targets, end_token=False)
+    expected = pytest.approx([score.log_prob for score in scores], abs=2e-3)
+    assert [h.log_prob for h in sample.hypotheses] == expected
+
+
 @pytest.mark.parametrize("language", ["en", None])
 def test_greedy_search_on_whisper_is_transformers_own(language):
     clips = [shared(f"data/speech/{name}.wav") for name in ("0870", "0880")]

@@ -16,6 +16,14 @@ _LLAMA = _COMMON | {
     "num_key_value_heads": 2,
     "max_position_embeddings": 64,
 }
+_WINDOW = {"sliding_window": 4, "head_dim": 8}
+_LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_BART = {
+    **dict.fromkeys(["encoder_ffn_dim", "decoder_ffn_dim"], 20),
+    **dict.fromkeys(["encoder_attention_heads", "decoder_attention_heads"], 2),
+    **{"d_model": 16, "encoder_layers": 1, "decoder_layers": 2, "max_position_embeddings": 20},
+    **{"vocab_size": 12, "decoder_start_token_id": 2},
+}
 VARIANTS = {
     "qwen2": _LLAMA | {"model_type": "qwen2", "rope_theta": 500.0, "tie_word_embeddings": True},
     "llama": _LLAMA
@@ -28,6 +36,24 @@ VARIANTS = {
     | {"model_type": "t5", "d_model": 16, "d_kv": 6, "d_ff": 20, "num_heads": 2, "num_layers": 1}
     | {"num_decoder_layers": 2, "feed_forward_proj": "gated-silu", "decoder_start_token_id": 0}
     | {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 9},
+    # One frequency is kept, one is on the ramp, and two are slowed.
+    "llama3": _LLAMA
+    | {"model_type": "llama", "head_dim": 8, "rope_theta": 100.0}
+    | {"rope_scaling": _LLAMA3 | {"original_max_position_embeddings": 32}},
+    "mistral": _LLAMA | _WINDOW | {"model_type": "mistral"},
+    "qwen3": _LLAMA
+    | _WINDOW
+    | {"model_type": "qwen3", "use_sliding_window": True, "max_window_layers": 1},
+    "gemma3": _LLAMA
+    | _WINDOW
+    | {"model_type": "gemma3_text", "num_hidden_layers": 3, "sliding_window_pattern": 2}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "rope_theta": 300.0}
+    | {"rope_local_base_freq": 20.0, "query_pre_attn_scalar": 5},
+    "mt5": _COMMON
+    | {"model_type": "mt5", "d_model": 16, "d_kv": 6, "d_ff": 20, "num_heads": 2, "num_layers": 2}
+    | {"decoder_start_token_id": 0, "tie_word_embeddings": False},
+    "bart": _BART | {"model_type": "bart"},
+    "m2m_100": _BART | {"model_type": "m2m_100"},
 }
 
 

@@ -5,6 +5,7 @@ import importlib.util
 import os
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
+from cpsbs_jax.backends.flax import loading as flax_loading
 from cpsbs_jax.backends.flax.model import FlaxModel
 from cpsbs_jax.backends.model import Model
 from cpsbs_jax.backends.reading import Reading, ReadingKeywords
@@ -64,9 +65,14 @@ def load(
     if backend != "transformers":
         try:
             checkpoint.check_supported()
-            if language or source_language:
-                raise ValueError(f"{name} has no language tags, so it takes no language")
-            return _on_flax(checkpoint.with_weights(), prefix, chat, dtype, precision, how)
+            decoder, tokenizer = flax_loading.read(
+                checkpoint.with_weights(), precision, language, source_language
+            )
+            params, limits = (
+                checkpoint.params(dtype),
+                (decoder.encoder_layers > 0, decoder.max_positions),
+            )
+            return FlaxModel(decoder, params, prefix, chat, tokenizer, checkpoint, how, *limits)
         except Unsupported as error:
             if backend == "flax":
                 raise ValueError(f"{error}; try backend transformers") from None
@@ -125,20 +131,3 @@ def check_model(model: object) -> None:
 def _require_extra(reason: str) -> None:
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         raise ValueError(f"{reason}, so PyTorch and transformers are needed; {INSTALL}")
-
-
-def _on_flax(
-    checkpoint: Checkpoint, prefix: str, chat: bool, dtype: str, precision: str, how: Reading
-) -> FlaxModel:
-    decoder, tokenizer = checkpoint.decoder(precision), checkpoint.tokenizer()
-    return FlaxModel(
-        decoder,
-        checkpoint.params(dtype),
-        prefix,
-        chat,
-        tokenizer,
-        checkpoint,
-        how,
-        has_encoder=decoder.encoder_layers > 0,
-        max_positions=decoder.max_positions,
-    )

@@ -9,6 +9,7 @@ import psutil
 
 from cpsbs_jax.cps.tail import head_size
 from cpsbs_jax.options import Options
+from cpsbs_jax.search.sharding import least_of_hosts
 
 GB = 10**9
 # Python and JAX, before any model.
@@ -46,11 +47,13 @@ def host_bytes() -> int:
 
 
 def limit(memory_gb: float | None) -> float:
-    """The bytes that one of JAX's devices may use."""
+    """The bytes that one of JAX's devices may use. Hosts share it, so they plan the same shapes."""
     if memory_gb is not None:
-        return memory_gb * GB
+        return least_of_hosts(memory_gb * GB)
     stats = jax.local_devices()[0].memory_stats() or {}
-    return 0.8 * (stats.get("bytes_limit") or host_bytes() / jax.local_device_count())
+    return least_of_hosts(
+        0.8 * (stats.get("bytes_limit") or host_bytes() / jax.local_device_count())
+    )
 
 
 def require(needed: float, allowed: float, what: str, advice: str) -> None:

@@ -243,6 +243,12 @@ def check_shared_positions(line: int, prompt: int, output: int, positions: int |
         )
 
 
+def check_source_positions(line: int, source: int, positions: int | None) -> None:
+    """For an encoder's own table of positions."""
+    if positions and source > positions:
+        raise ValueError(f"line {line} has {source:,} tokens; the model's limit is {positions:,}")
+
+
 def as_ids(source: object) -> list[int] | None:
     """A list or an array of whole numbers as a list; None for anything else."""
     ids = source.tolist() if hasattr(source, "tolist") else source

@@ -1,6 +1,7 @@
 """The flags that several commands have."""
 
 import dataclasses
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -107,12 +108,23 @@ class HostFlags(Checked):
         if self.coordinator == "auto":
             jax.distributed.initialize()
         elif self.coordinator:
-            address = self.coordinator
+            # Given in full, the cluster needs no detection, which would keep one GPU of a host's.
+            given = None not in (self.num_processes, self.process_id)
             jax.distributed.initialize(
-                address, self.num_processes, self.process_id, coordinator_bind_address=address
+                self.coordinator,
+                self.num_processes,
+                self.process_id,
+                cluster_detection_method="deactivate" if given else None,
+                coordinator_bind_address=_bind_address(self.coordinator),
             )
         elif self.num_processes is not None or self.process_id is not None:
             raise ValueError("--num_processes and --process_id need --coordinator")
+
+
+def _bind_address(coordinator: str) -> str | None:
+    """Loopback stays private. Another name may not be this host's own, as behind NAT."""
+    private = coordinator.startswith(("127.", "localhost:", "[::1]:"))
+    return os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or (coordinator if private else None)
 
 
 def refuse_unused(*groups: Checked, keep: tuple[str, ...] = ()) -> None:

@@ -22,6 +22,8 @@ COMMANDS = (
 
 def main() -> None:
     process.set_up()
+    if sys.argv[1:2] == ["train"]:
+        process.be_repeatable()
     sys.exit(process.exit_status(lambda: dispatch(sys.argv[1:])))
 
 

@@ -20,6 +20,13 @@ def set_up() -> None:
     compile_cache.set_up()
 
 
+def be_repeatable() -> None:
+    """A GPU adds gradients in no fixed order, unless told to before JAX starts."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if "xla_gpu_deterministic_ops" not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true".strip()
+
+
 def exit_status(command: Callable[[], None]) -> int:
     """Runs a command. What a user can cause and mend gets one line, and no traceback."""
     forget_warnings()

@@ -11,6 +11,7 @@ from cpsbs_jax.arrays import largest, takes_first, uniform
 from cpsbs_jax.cps import tree
 from cpsbs_jax.cps.design import Design
 from cpsbs_jax.cps.table import reverse_sequential
+from cpsbs_jax.hardware import tuning
 
 EMPTY = -1
 FAILED = -2
@@ -49,8 +50,7 @@ def _draw_tail(key: Array, design: Design, k: int) -> tuple[Array, Array, Array]
     # A trial succeeds with probability about 1/√(2πk) or more.
     max_trials = 200 * math.isqrt(k) + 200
 
-    def trial(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        number = state[0]
+    def trial(number: Array) -> tuple[Array, ...]:
         u = uniform(jax.random.fold_in(key, number), (3 + forest.depth, room))
         arrived = jnp.cumsum(-jnp.log1p(-u[0])) < rate
         index = tree.draw(u[3:], forest, jnp.zeros(room, jnp.int32))
@@ -62,10 +62,16 @@ def _draw_tail(key: Array, design: Design, k: int) -> tuple[Array, Array, Array]
         left = design.set_size - taken.sum()
         chance = jnp.where((left >= 0) & ~arrived[-1], chances[left], 0)
         accepted = takes_first(u[2, 0], chance, chances.max() - chance)
-        return number + 1, index, taken, accepted
+        return index, taken, accepted
+
+    def next_trials(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        numbers = state[0] + jnp.arange(tuning().trials, dtype=jnp.int32)
+        index, taken, accepted = jax.vmap(trial)(numbers)
+        first = accepted.argmax()
+        return numbers[-1] + 1, index[first], taken[first], accepted[first]
 
     start: Any = (jnp.int32(0), jnp.zeros(room, jnp.int32), jnp.zeros(room, bool), jnp.bool_(False))
     _, index, taken, accepted = lax.while_loop(
-        lambda state: sound & ~state[3] & (state[0] < max_trials), trial, start
+        lambda state: sound & ~state[3] & (state[0] < max_trials), next_trials, start
     )
     return index, taken, accepted

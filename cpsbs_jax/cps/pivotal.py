@@ -5,7 +5,7 @@ from jax import Array, lax
 
 from cpsbs_jax.arrays import takes_first, uniform
 from cpsbs_jax.cps import tree
-from cpsbs_jax.cps.table import scan_unroll
+from cpsbs_jax.hardware import tuning
 
 
 def _first_gets_one(u: Array, first: Array, second: Array) -> Array:
@@ -32,7 +32,7 @@ def round_in_order(key: Array, expected: Array) -> Array:
 
     units = jnp.arange(expected.size), expected - whole, uniform(key, expected.shape)
     (holder, share), winners = lax.scan(
-        duel, (jnp.int32(0), jnp.float32(0)), units, unroll=scan_unroll()
+        duel, (jnp.int32(0), jnp.float32(0)), units, unroll=tuning().scan_unroll
     )
     # Rounding leaves the last share at 0 or 1, give or take a few ulps.
     return whole.astype(jnp.int32).at[winners].add(1, mode="drop").at[holder].add(share > 0.5)

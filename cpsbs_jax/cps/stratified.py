@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from cpsbs_jax.arrays import to_uniform
 from cpsbs_jax.cps.pivotal import round_in_order
-from cpsbs_jax.cps.table import scan_unroll
+from cpsbs_jax.hardware import tuning
 
 # 2³² over the golden ratio: any run of its multiples is spread evenly around 2³².
 _GOLDEN = 0x9E3779B9
@@ -30,7 +30,7 @@ def round_by_group(key: Array, expected: Array, group: Array, label: Array, grou
         return start + unit[0], (start, start + unit[0])
 
     units = fraction, jnp.diff(group, prepend=-1) != 0
-    start, end = lax.scan(lay, jnp.float32(0), units, unroll=scan_unroll())[1]
+    start, end = lax.scan(lay, jnp.float32(0), units, unroll=tuning().scan_unroll)[1]
     last = jnp.zeros(groups, jnp.int32).at[group].max(jnp.arange(group.size))
     total = end[last]
     spare = total % 1

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cpsbs_jax.arrays import takes_first, uniform
+from cpsbs_jax.hardware import tuning
 
 
 def log_add(a: Array, b: Array) -> Array:
@@ -38,7 +39,7 @@ def count_table(heads: Array, tails: Array, k: int) -> Array:
         return row * coin[1] + jnp.pad(row[:-1], (1, 0)) * coin[0], row
 
     first = jnp.zeros(k + 1, heads.dtype).at[0].set(1.0)
-    last, rows = lax.scan(add_coin, first, (heads, tails), unroll=scan_unroll())
+    last, rows = lax.scan(add_coin, first, (heads, tails), unroll=tuning().scan_unroll)
     return jnp.concatenate([rows, last[None]])
 
 
@@ -55,9 +56,4 @@ def reverse_sequential(key: Array, log_odds: Array, table: Array, count: Array) 
 
     coins = jax.nn.sigmoid(log_odds), jax.nn.sigmoid(-log_odds)
     items = (uniform(key, log_odds.shape), *coins, table[:-1])
-    return lax.scan(visit, count, items, reverse=True, unroll=scan_unroll())[1]
-
-
-def scan_unroll() -> int:
-    """An accelerator pays for each iteration of a scan; the CPU compiles a short body best."""
-    return 1 if jax.default_backend() == "cpu" else 16
+    return lax.scan(visit, count, items, reverse=True, unroll=tuning().scan_unroll)[1]

@@ -16,6 +16,7 @@ from jax import Array
 
 from cpsbs_jax.estimators import matching
 from cpsbs_jax.estimators.matching import Progress, Reference
+from cpsbs_jax.hardware import tuning
 from cpsbs_jax.search.chunks import take, update_live, zeros
 from cpsbs_jax.strategies import Pivotal
 from cpsbs_jax.types import Choice, Hypotheses
@@ -99,7 +100,7 @@ class Controlled(Pivotal):
         def of_slot(slot: Array, _: object = None) -> _Expected:
             row = log_probs[slot]
             probs, best = jnp.exp(row), row.max()
-            sizes = [(probs * size).sum() for size in jnp.asarray(self.sizes)]
+            sizes = jnp.dot(self.sizes, probs, precision="highest")
             mean_log_prob = jnp.where(probs > 0, probs * row, 0).sum()
             ends = jnp.where(beam.ends[slot], probs, 0).sum()
             features = jnp.stack([mean_log_prob, *sizes, ends])
@@ -107,7 +108,7 @@ class Controlled(Pivotal):
 
         blank = zeros(jax.eval_shape(of_slot, jnp.int32(0)), self.k)
         live = (beam.log_prob > -jnp.inf) & ~beam.finished
-        chunk = _ROWS_AT_ONCE if jax.default_backend() == "cpu" else self.k
+        chunk = _ROWS_AT_ONCE if tuning().piecewise else self.k
         return update_live(of_slot, blank, live, chunk)
 
     def _general(

@@ -52,14 +52,6 @@ def by_head(memory: Memory) -> Memory:
     return Memory(memory.keys.transpose(1, 2, 0), memory.values.swapaxes(0, 1))
 
 
-def rotate(x: Array, positions: Array, theta: float) -> Array:
-    """Rotary positions on x [n, heads, d], pairing the two halves of d."""
-    half = x.shape[-1] // 2
-    angles = positions[:, None, None] * np.float32(theta ** (-np.arange(half) / half))
-    cos, sin, first, second = jnp.cos(angles), jnp.sin(angles), x[..., :half], x[..., half:]
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-
-
 def relative_bucket(offset: Array, buckets: int, reach: int, both_ways: bool) -> Array:
     """T5's bucket for offset = key position − query position: exact nearby, then logarithmic."""
     side = buckets // 2 if both_ways else buckets

@@ -45,7 +45,9 @@ _OTHER_FILES = (
 # A tied checkpoint may store its embedding under several of these names. The first one counts.
 _EMBEDDINGS = (
     *("shared.weight", "model.embed_tokens.weight", "transformer.wte.weight", "wte.weight"),
-    *("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight"),
+    *("model.shared.weight", "model.encoder.embed_tokens.weight"),
+    *("model.decoder.embed_tokens.weight", "encoder.embed_tokens.weight"),
+    *("decoder.embed_tokens.weight", "lm_head.weight"),
 )
 
 
@@ -173,10 +175,14 @@ class Checkpoint:
         if precision not in PRECISIONS:
             raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, got {precision!r}")
         model = self._description[0]
-        listed = (self.settings(f).get("eos_token_id") for f in SETTINGS_FILES[1::-1])
-        ends = next((ids for ids in listed if ids is not None), model.eos_ids)
+        ends = self.special_id("eos_token_id", model.eos_ids)
         shape = dataclasses.replace(model.shape, precision=precision)
         return dataclasses.replace(model, shape=shape, eos_ids=tuple(np.ravel(ends).tolist()))
+
+    def special_id(self, name: str, default: Any = None) -> Any:
+        """An id, or a list of them, from the generation config or else from config.json."""
+        listed = (self.settings(file).get(name) for file in SETTINGS_FILES[1::-1])
+        return next((ids for ids in listed if ids is not None), default)
 
     def params(self, dtype: str = "float32") -> PyTree:
         """The weights. Matrices take `dtype`; norms and biases stay float32."""

@@ -9,7 +9,12 @@ def download(name: str, revision: str | None, files: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+        try:
+            return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+        except errors.LocalEntryNotFoundError as error:
+            if not _is_absent(error):
+                raise
+            return _download_by_name(name, revision, files)
     except errors.GatedRepoError:
         reason = "it is gated; accept its terms on the hub, and log in with `hf auth login`"
     except errors.RevisionNotFoundError:
@@ -19,3 +24,26 @@ def download(name: str, revision: str | None, files: list[str]) -> Path:
     except (errors.HfHubHTTPError, OSError, ValueError) as error:
         reason = " ".join(str(error).split())[:400]
     raise ValueError(f"{name} is no folder, and the hub did not serve it: {reason}")
+
+
+def _download_by_name(name: str, revision: str | None, files: list[str]) -> Path:
+    """For a mirror that serves a repository's files, and no list of them."""
+    from huggingface_hub import hf_hub_download
+
+    folder = None
+    for file in files:
+        try:
+            folder = Path(hf_hub_download(name, file, revision=revision)).parent
+            revision = folder.name
+        except Exception as error:  # the client has several kinds for a missing file
+            if not _is_absent(error):
+                raise
+    if folder is None:
+        raise FileNotFoundError(f"it has none of {', '.join(files)}")
+    return folder
+
+
+def _is_absent(error: BaseException) -> bool:
+    """Whether the server said so. A file that could not be reached must not count as absent."""
+    response = getattr(error.__cause__, "response", None) or getattr(error, "response", None)
+    return getattr(response, "status_code", None) == 404

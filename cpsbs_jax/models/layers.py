@@ -1,4 +1,4 @@
-"""The Flax layers that T5, GPT-2 and the Llama family share."""
+"""The Flax layers that all families share."""
 
 import dataclasses
 import functools
@@ -29,7 +29,7 @@ CrossAttend = Callable[[Any, Array], tuple[Array, Any]]
 
 @dataclasses.dataclass(frozen=True)
 class Shape:
-    """The sizes and variants of a pre-norm Transformer layer."""
+    """The sizes and variants of a Transformer layer."""
 
     width: int
     heads: int
@@ -43,12 +43,27 @@ class Shape:
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
+    cross_bias: bool = False
+    post_norm: bool = False  # norms follow each sum, and the stack's own comes first
+    output_norms: bool = False  # a sublayer's output has a norm, as well as its input
+    head_norms: bool = False  # so has each head's query and key
+    scale_from_one: bool = False  # a norm stores its scale less 1
     precision: str = "highest"
 
     def norm(self, name: str | None = None) -> nn.Module:
         if self.centred_norm:
             return nn.LayerNorm(self.norm_epsilon, use_fast_variance=False, name=name)
-        return nn.RMSNorm(self.norm_epsilon, name=name)
+        kind = _RMSNormFromOne if self.scale_from_one else nn.RMSNorm
+        return kind(self.norm_epsilon, name=name)
+
+
+class _RMSNormFromOne(nn.Module):
+    epsilon: float
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        scale = 1 + self.param("scale", nn.initializers.zeros, x.shape[-1:])
+        return nn.RMSNorm(self.epsilon, use_scale=False)(x) * scale
 
 
 def project(kernel: Array, x: Array, precision: str) -> Array:
@@ -91,25 +106,33 @@ class Block(nn.Module):
         def linear(name: str, features: int, bias: bool, x: Array) -> Array:
             return Linear(features, shape.precision, bias, name=name)(x.reshape(n, -1))
 
+        def input_of(part: str, x: Array) -> Array:
+            return x if shape.post_norm else shape.norm(f"{part}_norm")(x)
+
+        def add_output(part: str, bias: bool, x: Array, result: Array) -> Array:
+            output = linear(f"{part}_out", shape.width, bias, result)
+            x += shape.norm(f"{part}_out_norm")(output) if shape.output_norms else output
+            return shape.norm(f"{part}_norm")(x) if shape.post_norm else x
+
         all_heads = shape.heads + 2 * shape.kv_heads
-        normed = shape.norm("attention_norm")(x)
-        qkv = linear("qkv", all_heads * shape.head_size, shape.qkv_bias, normed)
+        qkv = linear("qkv", all_heads * shape.head_size, shape.qkv_bias, input_of("attention", x))
         cuts = [shape.heads, shape.heads + shape.kv_heads]
         queries, keys, values = jnp.split(qkv.reshape(n, all_heads, -1), cuts, axis=1)
+        if shape.head_norms:
+            queries, keys = shape.norm("query_norm")(queries), shape.norm("key_norm")(keys)
         read, kept = attend(data, queries, Memory(keys, values))
-        x += linear("attention_out", shape.width, shape.output_bias, read)
+        x = add_output("attention", shape.output_bias, x, read)
         looked = None
         if cross is not None:
-            normed = shape.norm("cross_norm")(x)
-            queries = linear("cross_query", shape.heads * shape.head_size, False, normed)
+            size = shape.heads * shape.head_size
+            queries = linear("cross_query", size, shape.cross_bias, input_of("cross", x))
             read, looked = cross(data, queries.reshape(n, shape.heads, -1))
-            x += linear("cross_out", shape.width, False, read)
-        normed = shape.norm("mlp_norm")(x)
-        up = linear("mlp_in", shape.hidden * (1 + shape.gated), shape.mlp_bias, normed)
+            x = add_output("cross", shape.cross_bias, x, read)
+        up = linear("mlp_in", shape.hidden * (1 + shape.gated), shape.mlp_bias, input_of("mlp", x))
         hidden = ACTIVATIONS[shape.activation](up[:, : shape.hidden])
         if shape.gated:
             hidden *= up[:, shape.hidden :]
-        return x + linear("mlp_out", shape.width, shape.mlp_bias, hidden), (kept, looked)
+        return add_output("mlp", shape.mlp_bias, x, hidden), (kept, looked)
 
 
 def init_stack(key: Array, shape: Shape, layers: int, crossed: bool) -> Any:
@@ -134,16 +157,18 @@ def run_stack(
     attend: Attend,
     cross: CrossAttend | None = None,
 ) -> tuple[Array, tuple, tuple]:
-    """A block for each item of `data`, then a norm; also what each block's two attentions gave."""
+    """A block for each item of `data`, and a norm; also what each block's two attentions gave."""
 
     @jax.jit  # so that the block is traced once, however many layers there are
     def block(params: Any, x: Array, data: Any) -> Any:
         return Block(shape).apply({"params": params}, x, data, attend, cross)
 
-    extras = []
+    def norm(x: Array) -> Any:
+        return shape.norm().apply({"params": params["norm"]}, x)
+
+    x, extras = norm(x) if shape.post_norm else x, []
     for layer, layer_data in enumerate(data):
         x, extra = block(params[f"layer_{layer}"], x, layer_data)
         extras.append(extra)
     kept, looked = zip(*extras, strict=True)
-    normed: Any = shape.norm().apply({"params": params["norm"]}, x)
-    return normed, kept, looked
+    return x if shape.post_norm else norm(x), kept, looked

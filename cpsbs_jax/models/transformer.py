@@ -1,7 +1,8 @@
-"""One decoder for T5, GPT-2 and the Llama family, which differ in their settings alone."""
+"""One decoder for every family. They differ in their settings alone."""
 
 import dataclasses
-from typing import Any, Literal, NamedTuple
+import itertools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,10 @@ from jax import Array
 
 from cpsbs_jax.history import History
 from cpsbs_jax.models import attention
+from cpsbs_jax.models.architecture import Architecture
 from cpsbs_jax.models.attention import Memory, Partial, by_head
-from cpsbs_jax.models.layers import Attend, Shape, init_stack, project, run_stack
+from cpsbs_jax.models.layers import Attend, project, run_stack
+from cpsbs_jax.models.span import HIDDEN, Span
 from cpsbs_jax.types import PyTree
 
 QUERY_BLOCK = 512  # of a long input's queries, this many attend at a time
@@ -28,7 +31,7 @@ class _Shared(NamedTuple):
 
     source: tuple[Memory, ...] | None  # of the encoder's output
     source_length: Array
-    prompt: tuple[Memory, ...] | None  # after an encoder, of the start token alone
+    prompt: tuple[Memory, ...] | None  # after an encoder, of the start tokens alone
     prompt_length: Array
 
 
@@ -43,47 +46,12 @@ class _Layer(NamedTuple):
     source: Memory | None
     prompt: Memory | None
     history: History | None
+    span: Span
 
 
 @dataclasses.dataclass(frozen=True)
-class Transformer:
-    """A pre-norm Transformer, with an encoder if `encoder_layers` is not 0. Inputs are Prompts."""
-
-    shape: Shape
-    vocabulary: int
-    layers: int
-    eos_ids: tuple[int, ...]
-    positions: Literal["relative", "rotary", "learned"]
-    encoder_layers: int = 0
-    start_id: int = 0
-    max_positions: int | None = None
-    buckets: int = 32
-    bucket_reach: int = 128
-    rope_theta: float = 10_000.0
-    query_scale: float = 1.0
-    output_scale: float = 1.0
-
-    def init(self, key: Array) -> PyTree:
-        """Random parameters, with the head tied to the embedding."""
-        shape, keys = self.shape, iter(jax.random.split(key, 6 + self.layers))
-
-        def normal(*size: int) -> Array:
-            return jax.random.normal(next(keys), size) / size[-1] ** 0.5
-
-        params = {
-            "embedding": normal(self.vocabulary, shape.width),
-            "decoder": init_stack(next(keys), shape, self.layers, self.encoder_layers > 0),
-        }
-        if self.encoder_layers:
-            params["encoder"] = init_stack(next(keys), shape, self.encoder_layers, False)
-            size = 2 * shape.kv_heads * shape.head_size
-            params["cross_memory"] = {str(i): normal(size, shape.width) for i in range(self.layers)}
-        if self.positions == "learned":
-            params["positions"] = normal(self.max_positions or 0, shape.width)
-        if self.positions == "relative":
-            for side in {"encoder", "decoder"} & params.keys():
-                params[f"{side}_bias"] = jnp.zeros((self.buckets, shape.heads))
-        return params
+class Transformer(Architecture):
+    """A `Decoder` whose inputs are Prompts."""
 
     def prefill(self, params: PyTree, inputs: Prompt, max_steps: int) -> tuple[Any, Any, Array]:
         shared, hidden, coverage = self._read(params, inputs)
@@ -99,10 +67,6 @@ class Transformer:
     ) -> tuple[Any, Array]:
         return self.step_embedded(params, shared, cache, self.embedding(params)[token], t)
 
-    def embedding(self, params: PyTree) -> Array:
-        """The table [V, width] whose rows, or mixtures of them, `step_embedded` takes."""
-        return params.get("decoder_embedding", params["embedding"])
-
     def step_embedded(
         self, params: PyTree, shared: _Shared, cache: Any, embedded: Array, t: Array
     ) -> tuple[Any, Array]:
@@ -110,13 +74,13 @@ class Transformer:
 
         def attend(layer: _Layer, query: Array, memory: Memory) -> tuple[Array, History]:
             def visit(read: Partial, entries: Memory, steps: Array, counted: Array) -> Partial:
-                # A lower bound in place of −inf, as a block may have no entry that counts.
-                bias = jnp.maximum(self._bias(params, t[None], steps, counted), -1e30)
+                bias = jnp.maximum(self._bias(params, t[None], steps, counted), HIDDEN)
+                bias = layer.span.limit(bias, t[None], steps)
                 part = attention.attend(query, by_head(entries), bias, self.shape.precision)[0]
                 return read.merge(part)
 
             assert layer.history is not None
-            query, memory = self._place(query, memory, at)
+            query, memory = self._place(layer, query, memory, at)
             read = self._attend_prompt(params, layer, shared.prompt_length, query, at)
             read = visit(read, memory, t[None], jnp.ones(1, bool))
             entry = Memory(memory.keys[0], memory.values[0])
@@ -148,27 +112,31 @@ class Transformer:
         source, prompt = None, inputs
         if self.encoder_layers:
             source = self._encode(params, inputs)
-            prompt = Prompt(jnp.array([self.start_id]), jnp.int32(1))
+            prompt = Prompt(jnp.array(self.start_ids), jnp.int32(len(self.start_ids)))
         shared = _Shared(source, inputs.length, None, prompt.length)
         at = jnp.arange(prompt.ids.size)
         attend = self._attend_all(params, at, at <= at[:, None], prompt.length)
         hidden, memory, looked = self._run(
-            params, shared, self._embed_prompt(params, prompt, self.embedding(params)), attend
+            params, shared, self._embed_prompt(params, prompt), attend
         )
         padding = jnp.arange(inputs.ids.size) >= inputs.length
-        coverage = looked[-1][0] + padding if source else None
+        coverage = looked[-1][-1] + padding if source else None
         return shared._replace(prompt=memory), hidden[prompt.length - 1][None], coverage
 
     def _encode(self, params: PyTree, inputs: Prompt) -> tuple[Memory, ...]:
         shape, at = self.shape, jnp.arange(inputs.ids.size)
         attend = self._attend_all(params, at, at < inputs.length, inputs.length, "encoder")
-        layers = [_Layer(None, None, None)] * self.encoder_layers
-        x = self._embed_prompt(params, inputs, params.get("encoder_embedding", params["embedding"]))
+        layers = [_Layer(None, None, None, Span())] * self.encoder_layers
+        x = self._embed_prompt(params, inputs, "encoder")
         x = run_stack(shape, params["encoder"], x, layers, attend)[0]
-        kernels = (params["cross_memory"][str(layer)] for layer in range(self.layers))
-        size = (at.size, 2, shape.kv_heads, shape.head_size)
-        both = (project(kernel, x, shape.precision).reshape(size) for kernel in kernels)
-        return tuple(by_head(Memory(layer[:, 0], layer[:, 1])) for layer in both)
+
+        def memory(layer: str) -> Memory:
+            both = project(params["cross_memory"][layer], x, shape.precision)
+            both += params["cross_bias"][layer] if shape.cross_bias else 0
+            both = both.reshape(at.size, 2, shape.kv_heads, shape.head_size)
+            return by_head(Memory(both[:, 0], both[:, 1]))
+
+        return tuple(memory(str(layer)) for layer in range(self.layers))
 
     def _run(
         self, params: PyTree, shared: _Shared, x: Array, attend: Attend, cache: Any = None
@@ -185,24 +153,16 @@ class Transformer:
             return read.result(), (shares / read.total[..., None]).mean(axis=1)
 
         parts = (part or [None] * self.layers for part in (shared.source, shared.prompt, cache))
-        layers = [_Layer(*layer) for layer in zip(*parts, strict=True)]
+        spans = itertools.islice(itertools.cycle(self.spans), self.layers)
+        layers = [_Layer(*layer) for layer in zip(*parts, spans, strict=True)]
         return run_stack(
             self.shape, params["decoder"], x, layers, attend, cross if shared.source else None
         )
 
-    def _embed_prompt(self, params: PyTree, prompt: Prompt, table: Array) -> Array:
+    def _embed_prompt(self, params: PyTree, prompt: Prompt, side: str = "decoder") -> Array:
         at = jnp.arange(prompt.ids.size)
         ids, at = (jnp.where(at < prompt.length, x, 0) for x in (prompt.ids, at))
-        return self._embed(params, table.at[ids].get(mode="fill"), at)
-
-    def _embed(self, params: PyTree, embedded: Array, at: Array) -> Array:
-        x = embedded.astype(jnp.float32)
-        if self.positions == "learned":
-            x += params["positions"][at]
-        # Past the model's positions the run fails on NaN; an index would be clamped in silence.
-        return (
-            jnp.where((at < self.max_positions)[:, None], x, jnp.nan) if self.max_positions else x
-        )
+        return self._embed(params, self.embedding(params, side).at[ids].get(mode="fill"), at, side)
 
     def _attend_all(
         self, params: PyTree, at: Array, visible: Array, prompt_length: Array, side: str = "decoder"
@@ -213,10 +173,11 @@ class Transformer:
         whole_bias = None if in_blocks else self._bias(params, at, at, visible, side)
 
         def attend(layer: _Layer, queries: Array, memory: Memory) -> tuple[Array, Memory]:
-            queries, memory = self._place(queries, memory, at)
+            queries, memory = self._place(layer, queries, memory, at)
             memory = by_head(memory)
 
             def read(queries: Array, own_at: Array, bias: Array) -> Array:
+                bias = layer.span.limit(bias, own_at, at)
                 part = attention.attend(queries, memory, bias, self.shape.precision)[0]
                 if layer.prompt is not None:
                     earlier = self._attend_prompt(params, layer, prompt_length, queries, own_at)
@@ -239,27 +200,13 @@ class Transformer:
     ) -> Partial:
         assert layer.prompt is not None
         keys = jnp.arange(layer.prompt.keys.shape[2])
-        bias = self._bias(params, at, keys, keys < length)
+        bias = layer.span.limit(self._bias(params, at, keys, keys < length), at, keys)
         return attention.attend(queries, layer.prompt, bias, self.shape.precision)[0]
 
-    def _place(self, queries: Array, memory: Memory, at: Array) -> tuple[Array, Memory]:
+    def _place(
+        self, layer: _Layer, queries: Array, memory: Memory, at: Array
+    ) -> tuple[Array, Memory]:
         if self.positions == "rotary":
-            queries = attention.rotate(queries, at, self.rope_theta)
-            memory = memory._replace(keys=attention.rotate(memory.keys, at, self.rope_theta))
+            queries = layer.span.rotate(queries, at)
+            memory = memory._replace(keys=layer.span.rotate(memory.keys, at))
         return queries * self.query_scale, memory
-
-    def _bias(
-        self, params: PyTree, queries: Array, keys: Array, visible: Array, side: str = "decoder"
-    ) -> Array:
-        """The bias [n, heads or 1, s] between positions, with −inf where `visible` is False."""
-        offset = keys - queries[:, None]
-        bias = jnp.zeros((*offset.shape, 1), jnp.float32)
-        if self.positions == "relative":
-            both_ways = side == "encoder"
-            bucket = attention.relative_bucket(offset, self.buckets, self.bucket_reach, both_ways)
-            bias = params[f"{side}_bias"][bucket].astype(jnp.float32)
-        return jnp.where(visible[..., None], bias, -jnp.inf).swapaxes(1, 2)
-
-    def _logits(self, params: PyTree, hidden: Array) -> Array:
-        head = params.get("head", params["embedding"])
-        return project(head, hidden * self.output_scale, self.shape.precision)

@@ -7,14 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from cpsbs_jax.hardware import tuning
 from cpsbs_jax.search import steps
 from cpsbs_jax.search.chunks import take, update_live, zeros
 from cpsbs_jax.search.steps import Prediction, Rules, Run
 from cpsbs_jax.types import Beams, PyTree
-
-# Candidates in one call of `select`: on a CPU, about what its cache holds.
-_CPU_CANDIDATES = 1 << 20
-_ACCELERATOR_CANDIDATES = 1 << 25
 
 
 class Runs(NamedTuple):
@@ -46,8 +43,7 @@ def advance(rules: Rules, runs: Runs, table: Prediction) -> Runs:
         run, move = steps.advance(rules, own.run, take(table, own.row))
         return Runs(run, own.row[move.parent], move.token)
 
-    candidates = _CPU_CANDIDATES if jax.default_backend() == "cpu" else _ACCELERATOR_CANDIDATES
-    chunk = candidates // (rules.strategy.k * max(table.log_probs.shape[1], 1024))
+    chunk = tuning().candidates // (rules.strategy.k * max(table.log_probs.shape[1], 1024))
     return update_live(one, runs, runs.run.live.any(axis=1), chunk)
 
 

@@ -33,10 +33,23 @@ def place(tree: Any, spec: PartitionSpec) -> Any:
     def put(leaf: Any) -> jax.Array:
         if jax.process_count() == 1:
             return jax.device_put(leaf, sharding)
-        leaf = np.asarray(leaf)
-        return jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__)
+        if not isinstance(leaf, jax.Array) or not leaf.is_fully_addressable:
+            leaf = np.asarray(leaf)
+        # Weights that are on a device already stay there, uncopied.
+        parts = [
+            jax.device_put(leaf if spec == EVERYWHERE else leaf[index], device)
+            for device, index in sharding.addressable_devices_indices_map(leaf.shape).items()
+        ]
+        return jax.make_array_from_single_device_arrays(leaf.shape, sharding, parts)
 
     return jax.tree.map(put, tree)
+
+
+def least_of_hosts(value: float) -> float:
+    """Every host must call this, and all get the same answer."""
+    if jax.process_count() == 1:
+        return value
+    return float(multihost_utils.process_allgather(np.float32(value)).min())
 
 
 def collect(tree: Any) -> Any:

@@ -14,6 +14,7 @@ from cpsbs_jax.backends.flax.model import FlaxModel
 from cpsbs_jax.backends.flax.padding import pad
 from cpsbs_jax.backends.model import Encoded, Model, Source
 from cpsbs_jax.backends.runner import Request
+from cpsbs_jax.hardware import tuning
 from cpsbs_jax.models.transformer import Transformer
 from cpsbs_jax.records.notices import WARNINGS
 from cpsbs_jax.search.cache.layout import size_in_bytes
@@ -110,7 +111,8 @@ class Training:
         sources, targets = self._sides(lines)
         size = _bucket(max(map(len, sources + targets)))
         # Padding must not run past the model's positions.
-        room = (self._decoder.max_positions or math.inf) - max(map(len, sources))
+        before = [self._decoder.start_ids] if self._decoder.encoder_layers else sources
+        room = (self._decoder.max_positions or math.inf) - max(map(len, before))
         steps = int(max(min(size, room), *map(len, targets)))
         return training.Pairs(pad(sources, size), *pad(targets, steps))
 
@@ -171,7 +173,7 @@ class Training:
         )
         memory.require(fixed + example, allowed, what, "lower k, repeats or max_new_tokens")
         room = allowed - fixed
-        enough = min(room, _CPU_STEP_BYTES) if jax.default_backend() == "cpu" else room
+        enough = min(room, _CPU_STEP_BYTES) if tuning().piecewise else room
         # Decoding comes between steps. It counts one copy itself, and no gradient is held.
         held = _COMPILING_BYTES + (_COPIES - 3) * size_in_bytes(self._model.params)
         return self._size * example > enough, (allowed - held) / memory.GB

@@ -55,6 +55,12 @@ class JsonPieces:
             fallback = model.get("byte_fallback", False)
             self._plain.model = tokenizers.models.Unigram(pieces, model.get("unk_id"), fallback)
 
+    def frame_as(self, template: str) -> None:
+        """Sets the control tokens around an input, which is $A in the template."""
+        used = [(word, self.controls[word]) for word in template.split() if word != "$A"]
+        frame = tokenizers.processors.TemplateProcessing(single=template, special_tokens=used)
+        self._plain.post_processor = frame
+
     def encode(self, text: str, framed: bool, controls: bool = False) -> list[int]:
         tokenizer = self._with_controls if controls else self._plain
         return tokenizer.encode(text, add_special_tokens=framed).ids

@@ -15,7 +15,14 @@ from cpsbs_jax.backends import memory
 from cpsbs_jax.backends.flax.padding import pad, padded_length
 from cpsbs_jax.backends.flax.runner import FlaxRunner
 from cpsbs_jax.backends.flax.scorer import FlaxScorer
-from cpsbs_jax.backends.model import Encoded, Model, Pair, Source, check_shared_positions
+from cpsbs_jax.backends.model import (
+    Encoded,
+    Model,
+    Pair,
+    Source,
+    check_shared_positions,
+    check_source_positions,
+)
 from cpsbs_jax.backends.reading import Reading, ReadingKeywords
 from cpsbs_jax.models.checkpoint import Checkpoint
 from cpsbs_jax.models.transformer import QUERY_BLOCK, Prompt, Transformer
@@ -73,7 +80,20 @@ class FlaxModel(Model):
         return FlaxScorer(self, pairs, options)
 
     def check_positions(self, line: int, prompt: int, output: int) -> None:
-        check_shared_positions(line, prompt, output, self.max_positions)
+        if self._start_ids:
+            check_source_positions(line, prompt, self.max_positions)
+        check_shared_positions(line, len(self._start_ids) or prompt, output, self.max_positions)
+
+    @property
+    def _start_ids(self) -> tuple[int, ...]:
+        """What an output follows, in a Transformer with an encoder."""
+        if isinstance(self.decoder, Transformer) and self.decoder.encoder_layers:
+            return self.decoder.start_ids
+        return ()
+
+    @property
+    def forced_tokens(self) -> list[str]:
+        return list(map(self.tokenizer.pieces.piece, self._start_ids[1:]))
 
     def check_coverage(self) -> None:
         decoder, cache = self.decoder, self.shapes(1, 1)[1]

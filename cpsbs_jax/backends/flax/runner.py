@@ -14,6 +14,7 @@ from cpsbs_jax.backends.keys import keys_from
 from cpsbs_jax.backends.memory import GB, Batch, Costs
 from cpsbs_jax.backends.model import Encoded
 from cpsbs_jax.backends.runner import Runner, Units
+from cpsbs_jax.hardware import tuning
 from cpsbs_jax.history import split_histories
 from cpsbs_jax.models.transformer import Prompt
 from cpsbs_jax.options import Options
@@ -63,6 +64,8 @@ class FlaxRunner(Runner):
         histories, state = split_histories(cache)
         row = size_in_bytes(histories) * (1 + 1 / steps) + 2 * size_in_bytes((state, logits))
         row += 16 * steps  # its tokens and its path
+        if not tuning().piecewise:  # a layer's whole history is gathered, and then turned
+            row += 2 * max(map(size_in_bytes, histories), default=0)
         reading = self.model.attention_bytes(padded_length(max(lengths)))
         # Rows come in calls of 16, so up to that many are spare.
         fixed = (
@@ -70,7 +73,7 @@ class FlaxRunner(Runner):
         )
         unit = 4 * size_in_bytes(shared)
         enough = min(_CPU_BATCH_BYTES, unit + _CPU_BATCH_ROWS * (row + unit / k))
-        costs = Costs(fixed, unit, row, enough if jax.default_backend() == "cpu" else math.inf)
+        costs = Costs(fixed, unit, row, enough if tuning().piecewise else math.inf)
         allowed = memory.limit(self.options.memory_gb)
         return memory.plan_batch(costs, allowed, self.options, k, runs, lengths, self.devices)
 

@@ -1,35 +1,14 @@
-"""The tokens that a checkpoint puts before every output, and the language tags among them."""
+"""The first ids of a transformers model's decoder."""
 
-import difflib
-import re
-from collections.abc import Iterable
 from typing import Any
 
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
+from cpsbs_jax.backends.forced import find_tag, first_ids
 from cpsbs_jax.backends.transformers.rows import Module
 
 # Stands for a language tag that Whisper picks for each clip.
 DETECTED = -1
-# NLLB's fra_Latn, mBART's fr_XX, M2M100's __fr__ and Marian's >>fra<<.
-_TAG = re.compile(r"([a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2})|__([a-z]+)__|>>(\w+)<<")
-
-
-def language_tags(vocabulary: Iterable[str]) -> dict[str, str]:
-    """A vocabulary's language tokens, by the names that users give."""
-    found = filter(None, map(_TAG.fullmatch, vocabulary))
-    return {next(filter(None, match.groups())): match[0] for match in found}
-
-
-def find_tag(language: str, tags: dict[str, str]) -> str:
-    if language in tags.values():
-        return language
-    if not tags:
-        raise ValueError(f"this model has no language tags, so it takes no language {language!r}")
-    if language not in tags:
-        close = difflib.get_close_matches(language, tags, 3, 0.4) or sorted(tags)[:3]
-        raise ValueError(f"this model has no language {language!r}; it has {', '.join(close)}, …")
-    return tags[language]
 
 
 def special_id(module: Module, name: str) -> Any:
@@ -42,7 +21,7 @@ def decoder_start(module: Module, tag: int | None, tags: set[int]) -> tuple[int,
     """The decoder's first ids, with the target language's `tag`, which is one of `tags`."""
     config = module.generation_config
     start = config.decoder_start_token_id
-    if tag is not None and (start is None or start in tags):
+    if tag is not None and start is None:
         return (tag,)
     if start is None:
         start = special_id(module, "bos_token_id")
@@ -50,8 +29,7 @@ def decoder_start(module: Module, tag: int | None, tags: set[int]) -> tuple[int,
         start = special_id(module, "pad_token_id")  # as T5 does
     if start is None:
         raise ValueError("the checkpoint names no token for its decoder to start from")
-    first = config.forced_bos_token_id if tag is None else tag
-    return (start,) if first is None else (start, first)
+    return first_ids(start, config.forced_bos_token_id, tag, tags)
 
 
 def whisper_start(config: Any, language: str | None) -> tuple[int, ...]:

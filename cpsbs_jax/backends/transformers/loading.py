@@ -11,6 +11,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 from transformers.utils import logging
 
+from cpsbs_jax.backends.forced import find_tag, language_tags
 from cpsbs_jax.backends.reading import Reading
 from cpsbs_jax.backends.transformers import forced
 from cpsbs_jax.backends.transformers.model import TransformersModel
@@ -80,14 +81,14 @@ def wrap(
         raise ValueError(f"a {type(given).__name__} is no tokenizer of transformers")
 
     vocabulary = given.get_vocab()
-    tags = forced.language_tags(vocabulary) if module.config.is_encoder_decoder else {}
+    tags = language_tags(vocabulary) if module.config.is_encoder_decoder else {}
     if source_language:
-        source_language = forced.find_tag(source_language, tags).strip("_")
+        source_language = find_tag(source_language, tags).strip("_")
     start: tuple[int, ...] = ()
     if module.config.model_type == "whisper":
         start = forced.whisper_start(module.generation_config, language)
     else:
-        tag = forced.find_tag(language, tags) if language else None
+        tag = find_tag(language, tags) if language else None
         if tag and tag.startswith(">>"):
             prefix, tag = f"{tag} {prefix}", None  # Marian reads its target tag in the source
         if module.config.is_encoder_decoder:

@@ -13,7 +13,14 @@ import torch
 from torch import Tensor
 
 from cpsbs_jax.backends import memory
-from cpsbs_jax.backends.model import Encoded, Model, Pair, Source, check_shared_positions
+from cpsbs_jax.backends.model import (
+    Encoded,
+    Model,
+    Pair,
+    Source,
+    check_shared_positions,
+    check_source_positions,
+)
 from cpsbs_jax.backends.reading import Reading
 from cpsbs_jax.backends.transformers.audio import Clip
 from cpsbs_jax.backends.transformers.forced import DETECTED, special_id
@@ -112,8 +119,7 @@ class TransformersModel(Model):
         if self.continues_prompt:
             return check_shared_positions(line, prompt, output, positions)
         reads = self._setting("max_encoder_position_embeddings") or positions
-        if reads and prompt > reads:
-            raise ValueError(f"line {line} has {prompt:,} tokens; the model's limit is {reads:,}")
+        check_source_positions(line, prompt, reads)
         writes = self._setting("max_target_positions", "max_decoder_position_embeddings")
         check_shared_positions(line, len(self.start), output, writes or positions)
 

@@ -2,15 +2,21 @@
 
 from collections.abc import Callable, Container
 
-from cpsbs_jax.models.families import gpt2, llama, t5
+from cpsbs_jax.models.families import bart, gemma, gpt2, llama, mistral, qwen, t5
 from cpsbs_jax.models.stored import Config, Sources, Unsupported, refuse
 from cpsbs_jax.models.transformer import Transformer
 
 _FAMILIES: dict[str, Callable[[Config, Container[str]], tuple[Transformer, Sources]]] = {
     "t5": t5.describe,
+    "mt5": t5.describe,
+    "bart": bart.describe,
+    "m2m_100": bart.describe,
     "gpt2": gpt2.describe,
     "llama": llama.describe,
-    "qwen2": llama.describe,
+    "mistral": mistral.describe,
+    "qwen2": qwen.describe,
+    "qwen3": qwen.describe,
+    "gemma3_text": gemma.describe,
 }
 
 

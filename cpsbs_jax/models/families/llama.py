@@ -1,7 +1,10 @@
 """Llama, and the families that share its layout."""
 
+import dataclasses
 from collections.abc import Container
+from typing import Any
 
+from cpsbs_jax.models.families.rotary import FULL, rotary_span
 from cpsbs_jax.models.layers import ACTIVATIONS, Shape
 from cpsbs_jax.models.stored import (
     Config,
@@ -15,22 +18,24 @@ from cpsbs_jax.models.transformer import Transformer
 
 
 def describe(config: Config, stored: Container[str]) -> tuple[Transformer, Sources]:
-    rope = config.get("rope_parameters") or {}
-    qwen = config["model_type"] == "qwen2"
-    refuse(rope, rope_type=("default",), type=("default",), partial_rotary_factor=(1,))
     refuse(
         config,
-        hidden_act=tuple(ACTIVATIONS),
-        rope_scaling=({"rope_type": "default"}, {"type": "default"}),
-        rope_interleaved=(False,),
-        partial_rotary_factor=(1,),
         use_sliding_window=(False,),
-        layer_types=(["full_attention"] * config["num_hidden_layers"],),
-        # Qwen2 states a window that applies only under use_sliding_window.
-        **({} if qwen else {"sliding_window": ()}),
+        sliding_window=(),
+        layer_types=([FULL] * config["num_hidden_layers"],),
+    )
+    model, sources = layout(config, stored)
+    ends = () if "eos_token_id" in config else (2,)
+    return dataclasses.replace(model, eos_ids=ends, spans=(rotary_span(config),)), sources
+
+
+def layout(config: Config, stored: Container[str], **variant: Any) -> tuple[Transformer, Sources]:
+    """All but the end ids and the spans. `variant` has the fields in which a `Shape` differs."""
+    refuse(
+        config, hidden_act=tuple(ACTIVATIONS), rope_interleaved=(False,), partial_rotary_factor=(1,)
     )
     width, heads = config["hidden_size"], config["num_attention_heads"]
-    attention_bias = not qwen and config.get("attention_bias", False)
+    attention_bias = config.get("attention_bias", False)
     shape = Shape(
         width=width,
         heads=heads,
@@ -40,18 +45,18 @@ def describe(config: Config, stored: Container[str]) -> tuple[Transformer, Sourc
         activation=config.get("hidden_act", "silu"),
         gated=True,
         norm_epsilon=config.get("rms_norm_eps", 1e-6),
-        qkv_bias=qwen or attention_bias,
+        qkv_bias=attention_bias,
         output_bias=attention_bias,
-        mlp_bias=not qwen and config.get("mlp_bias", False),
+        mlp_bias=config.get("mlp_bias", False),
     )
+    shape = dataclasses.replace(shape, **variant)
     model = Transformer(
         shape,
         config["vocab_size"],
         layers=config["num_hidden_layers"],
-        eos_ids=(2,) if "eos_token_id" not in config and not qwen else (),
+        eos_ids=(),
         positions="rotary",
         max_positions=config.get("max_position_embeddings"),
-        rope_theta=rope.get("rope_theta") or config.get("rope_theta", 10_000.0),
         query_scale=shape.head_size**-0.5,
     )
     sources = {"embedding": Stored(("model.embed_tokens.weight",))}
@@ -70,4 +75,8 @@ def describe(config: Config, stored: Container[str]) -> tuple[Transformer, Sourc
         sources |= layer_sources(
             ours, f"{theirs}mlp.", shape.mlp_bias, mlp_in="gate_proj up_proj", mlp_out="down_proj"
         )
+        if shape.head_norms:
+            sources |= layer_sources(
+                ours, f"{theirs}self_attn.", query_norm="q_norm", key_norm="k_norm"
+            )
     return model, sources | head_sources(stored, config.get("tie_word_embeddings", False))

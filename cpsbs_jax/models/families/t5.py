@@ -1,4 +1,4 @@
-"""T5 and Flan-T5."""
+"""T5, Flan-T5 and mT5."""
 
 from collections.abc import Container
 
@@ -16,6 +16,8 @@ from cpsbs_jax.models.transformer import Transformer
 
 
 def describe(config: Config, stored: Container[str]) -> tuple[Transformer, Sources]:
+    if config["model_type"] == "mt5":
+        config = {"feed_forward_proj": "gated-gelu"} | config | {"scale_decoder_outputs": False}
     kind = config.get("feed_forward_proj", "relu")
     refuse(config, feed_forward_proj=(*ACTIVATIONS, *(f"gated-{name}" for name in ACTIVATIONS)))
     activation = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
@@ -38,7 +40,7 @@ def describe(config: Config, stored: Container[str]) -> tuple[Transformer, Sourc
         eos_ids=(1,),
         positions="relative",
         encoder_layers=config["num_layers"],
-        start_id=config.get("decoder_start_token_id") or 0,
+        start_ids=(config.get("decoder_start_token_id") or 0,),
         buckets=config.get("relative_attention_num_buckets", 32),
         bucket_reach=config.get("relative_attention_max_distance", 128),
         output_scale=shape.width**-0.5 if config.get("scale_decoder_outputs", tied) else 1.0,

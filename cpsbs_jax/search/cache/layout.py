@@ -8,12 +8,9 @@ from typing import Any, cast
 
 import jax
 
+from cpsbs_jax.hardware import tuning
 from cpsbs_jax.history import split_histories
 from cpsbs_jax.types import Decoder, PyTree
-
-# Rows in one decoder call. Wide calls do the bulk, and narrow ones what is left.
-_CPU_CALLS = (64, 16)
-_ACCELERATOR_CALLS = (2048, 256)
 
 Shapes = tuple[PyTree, PyTree, jax.ShapeDtypeStruct]  # of one prefill: shared, cache, logits
 
@@ -67,7 +64,7 @@ class Layout:
         tile = min(2 ** int(math.log2(max(2 * slots * copy_cost, 1)) / 2), widest)
         # Room for the widest tile, so that one pool serves sources of every length.
         used = examples * math.ceil(slots / widest) * widest
-        wide, narrow = _CPU_CALLS if jax.default_backend() == "cpu" else _ACCELERATOR_CALLS
+        wide, narrow = tuning().calls
         narrow = min(narrow, math.ceil(used / 16) * 16)
         calls = (wide, narrow) if used > wide - narrow else (narrow,)
         rows = math.ceil(used / narrow) * narrow + 1
