@@ -5,7 +5,7 @@ import resource
 import tempfile
 from pathlib import Path
 
-from benchmarks import systems
+from benchmarks import products, systems
 from benchmarks.measuring import Row, fastest, gigabytes, in_fresh_process, timed
 from benchmarks.settings import PEERS, Settings
 from cpsbs_jax.models.checkpoint import Checkpoint
@@ -32,7 +32,10 @@ def run(settings: Settings) -> list[Row]:
         else:
             folder = Checkpoint.find(settings.model).folder
             texts, names = settings.sentences(settings.rows), list(settings.systems)
-        rows = []
+        if settings.shared_words:
+            start = " ".join(settings.sentences(1000)[::-1]).split()[: settings.shared_words]
+            texts = [" ".join([*start, text]) for text in texts]
+        rows, least = [], in_fresh_process(products.milliseconds_for_a_row, str(folder))
         for k in map(int, settings.ks):
             chosen = texts[: max(settings.rows // k, 1)]
             group = [
@@ -41,6 +44,7 @@ def run(settings: Settings) -> list[Row]:
             for row in group:
                 for name in sorted({"ms/step", "s/sentence"} & row.keys()):
                     row[f"{name} over {names[0]}"] = row[name] / group[0][name]
+                row["share of the limit"] = k * least / row["ms/step"]
             rows += group
     return rows
 
@@ -56,7 +60,9 @@ def _measure(system: str, folder: str, texts: list[str], k: int, settings: Setti
     if system in PEERS:
         translate(texts[:1], k, 1, 4)
         batches = [*sorted({max(len(texts) // parts, 1) for parts in (9, 3, 1)})]
-    for steps in (settings.steps,) if settings.random_weights else (settings.steps, None):
+    # Only a translation has an end at which every system stops.
+    ends = not settings.random_weights and not systems.is_causal(folder)
+    for steps in (settings.steps, None) if ends else (settings.steps,):
         calls = {batch: functools.partial(translate, texts, k, batch, steps) for batch in batches}
         first = {batch: timed(call)[0] for batch, call in calls.items()}
         batch = min(first, key=first.__getitem__)

@@ -19,7 +19,7 @@ class Settings(Checked):
     references: str | None = option(None, str, "Their references.")
     questions: str | None = option(None, str, "efficiency, confidence: WebQuestions, as JSON.")
     folder: str = option("runs/benchmarks", str, "Where a long benchmark keeps what it has done.")
-    model: str = option(DEFAULT_MODEL, str, "A T5 checkpoint.")
+    model: str = option(DEFAULT_MODEL, str, "A T5 checkpoint; for decoding, a causal one too.")
     random_weights: bool = option(False, bool, "decoding: t5-small's shapes; no input or download.")
     systems: Sequence[str] = option(
         OURS + PEERS, list, "decoding, profile: our methods, and the peers."
@@ -28,6 +28,7 @@ class Settings(Checked):
     only: Sequence[str] = option((), list, "Run only the jobs whose names hold one of these.")
     rows: int = option(300, int, "decoding, profile: sentences × K.", 1)
     steps: int = option(32, int, "decoding, profile: the fixed number of steps.", 1)
+    shared_words: int = option(0, int, "decoding: so many words go before every sentence.", 0)
 
     def wants(self, job: str) -> bool:
         return not self.only or any(part in job for part in self.only)

@@ -11,6 +11,7 @@ from benchmarks.measuring import in_fresh_process, threads
 from benchmarks.settings import PEERS
 from cpsbs_jax import Model, load, sample
 from cpsbs_jax.backends.loading import DEFAULT_PREFIX
+from cpsbs_jax.models.checkpoint import Checkpoint
 
 TEMPERATURE, MAX_TOKENS = 0.3, 256
 # (sentences, k, batch size, a fixed number of steps or None) -> texts
@@ -25,6 +26,10 @@ def build(system: str, folder: str, length_penalty: float = 0.0) -> Translate:
         return peer(folder, length_penalty)
     except ImportError as error:
         raise ValueError(f"{error}; install the peers extra, or leave {system} out") from None
+
+
+def is_causal(folder: str) -> bool:
+    return not Checkpoint.find(folder).decoder().encoder_layers
 
 
 def without_end_token(model: Any) -> Model:
@@ -63,8 +68,11 @@ def _transformers(folder: str, length_penalty: float) -> Translate:
     import transformers
 
     torch.set_num_threads(threads())
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder, dtype=torch.float32).eval()
+    causal = is_causal(folder)
+    side = "left" if causal else "right"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side=side)
+    kind = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForSeq2SeqLM
+    model: Any = kind.from_pretrained(folder, dtype=torch.float32).eval()
 
     def translate(
         texts: list[str], k: int, batch: int | None, steps: int | None
@@ -100,22 +108,24 @@ def _ctranslate2(folder: str, length_penalty: float) -> Translate:
     import tokenizers
 
     tokenizer: Any = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
+    causal = is_causal(folder)
     with tempfile.TemporaryDirectory() as converted:
         in_fresh_process(convert_for_ctranslate2, folder, converted)
-        model = ctranslate2.Translator(converted, compute_type="float32", intra_threads=threads())
+        kind = ctranslate2.Generator if causal else ctranslate2.Translator
+        model = kind(converted, compute_type="float32", intra_threads=threads())
 
     def translate(
         texts: list[str], k: int, batch: int | None, steps: int | None
     ) -> list[list[str]]:
-        results = model.translate_batch(
-            [tokenizer.encode(DEFAULT_PREFIX + text).tokens for text in texts],
-            max_batch_size=batch or 1,
-            beam_size=k,
-            num_hypotheses=k,
-            length_penalty=length_penalty,
-            min_decoding_length=steps or 1,
-            max_decoding_length=steps or MAX_TOKENS,
-        )
+        tokens = [tokenizer.encode(DEFAULT_PREFIX + text).tokens for text in texts]
+        how = {"max_batch_size": batch or 1, "beam_size": k, "num_hypotheses": k}
+        least, most = steps or 1, steps or MAX_TOKENS
+        if causal:
+            own = {"min_length": least, "max_length": most, "include_prompt_in_result": False}
+            results = model.generate_batch(tokens, length_penalty=length_penalty, **how, **own)
+            return [tokenizer.decode_batch(result.sequences_ids) for result in results]
+        own = {"min_decoding_length": least, "max_decoding_length": most}
+        results = model.translate_batch(tokens, length_penalty=length_penalty, **how, **own)
         ids = ([list(map(tokenizer.token_to_id, h)) for h in r.hypotheses] for r in results)
         return list(map(tokenizer.decode_batch, ids))
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from cpsbs_jax.backends import memory
+from cpsbs_jax.backends.flax import traced
 from cpsbs_jax.backends.flax.padding import pad, padded_length
 from cpsbs_jax.backends.keys import keys_from
 from cpsbs_jax.backends.memory import GB, Batch, Costs
@@ -91,7 +92,9 @@ class FlaxRunner(Runner):
             pool = self._blank_pool(rules, prompts, units)
         common = self._params, rules, np.uint32(self.options.seed), np.int32(stream)
         own = sharding.place((prompts, units), BY_INPUT)
-        beams, self._pools[shape] = _decode(self.model.decoder, common, own, pool)
+        kept = traced.can_keep(self.model.decoder, rules)
+        loop = functools.partial(traced.call, _decode) if kept else _decode
+        beams, self._pools[shape] = loop(self.model.decoder, common, own, pool)
         return jax.tree.map(lambda leaf: leaf[np.argsort(dealt)], sharding.collect(beams))
 
     def _blank_pool(self, rules: Rules, prompts: Prompt, units: Units) -> PyTree:

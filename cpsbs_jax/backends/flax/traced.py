@@ -1,0 +1,90 @@
+"""Keeps traced loops on disk. JAX's own cache saves compiling a program, but not tracing it."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import flax
+import jax
+
+from cpsbs_jax import storage
+from cpsbs_jax.hardware import tuning
+from cpsbs_jax.models.transformer import Transformer
+from cpsbs_jax.search.steps import Rules
+from cpsbs_jax.types import Beams, Decoder, PyTree
+
+# (decoder, what all devices get, what each gets, the pool) -> (results, the pool)
+Loop = Callable[[Decoder, PyTree, PyTree, PyTree], tuple[Beams, PyTree]]
+
+folder: Path | None = None  # The command sets it. A library call writes no file.
+_CHECKSUM_BYTES = 32
+_loaded: dict[str, Callable] = {}
+
+
+def can_keep(decoder: Decoder, rules: Rules) -> bool:
+    """Only if all the code is ours, as we cannot tell when a user's has changed."""
+    statics = [
+        getattr(node, field.name)
+        for node in (rules, rules.target, rules.strategy)
+        for field in dataclasses.fields(node)
+        if not field.metadata.get("pytree_node", True) and field.name != "_kind"
+    ]
+    return (
+        folder is not None
+        and jax.device_count() == 1
+        and type(decoder) is Transformer
+        and type(rules.strategy).__module__.startswith("cpsbs_jax.")
+        and all(isinstance(value, int | tuple | None) for value in statics)
+    )
+
+
+def call(
+    loop: Loop, decoder: Decoder, common: PyTree, own: PyTree, pool: PyTree
+) -> tuple[Beams, PyTree]:
+    """`loop` on these arguments, from its stored trace if there is one."""
+    (leaves, structure), (entries, layers) = map(jax.tree.flatten, ((common, own), pool))
+
+    def on_lists(leaves: list, entries: list) -> tuple[dict[str, Any], list]:
+        beams, pool = loop(decoder, *structure.unflatten(leaves), layers.unflatten(entries))
+        return beams._asdict(), jax.tree.leaves(pool)
+
+    shapes = list(map(jax.typeof, leaves + entries))
+    key = storage.digest([_surroundings(), repr((decoder, structure, shapes, tuning()))])
+    if key not in _loaded:
+        assert folder is not None
+        file = folder / f"traced-{key}-cache"
+        program = _read(file)
+        if program is None:
+            program = bytes(jax.export.export(jax.jit(on_lists))(leaves, entries).serialize())
+            _write(file, program)
+        _loaded[key] = jax.jit(jax.export.deserialize(bytearray(program)).call, donate_argnums=1)
+    beams, entries = _loaded[key](leaves, entries)
+    return Beams(**beams), layers.unflatten(entries)
+
+
+@functools.cache
+def _surroundings() -> str:
+    """Whatever else a trace depends on: our source, the libraries and their settings."""
+    source = storage.digest_files(sorted(Path(__file__).parents[2].rglob("*.py")))
+    settings = sorted(jax.config.values.items())
+    return repr((source, jax.__version__, flax.__version__, jax.default_backend(), settings))
+
+
+def _read(file: Path) -> bytes | None:
+    """None if it is absent or damaged."""
+    with contextlib.suppress(OSError):
+        stored = file.read_bytes()
+        checksum, program = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+        if checksum == hashlib.sha256(program).digest():
+            return program
+    return None
+
+
+def _write(file: Path, program: bytes) -> None:
+    with contextlib.suppress(OSError):  # a run needs no cache
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(hashlib.sha256(program).digest() + program)
