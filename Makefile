@@ -6,7 +6,7 @@ PYTEST = $(VENV)/bin/python -m pytest -q
 # Lets you choose PyTorch's build, as in TORCH=torch==2.13.0.
 TORCH ?= torch
 
-.PHONY: accelerator demo test test-all test-slow lint
+.PHONY: accelerator demo docs test test-all test-slow lint
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/cpsbs estimate --input=examples/demo.en --references=examples/demo.fr \
@@ -24,6 +24,11 @@ test-slow: $(VENV)/.tools
 # Installs nothing: it runs in the environment that has your device's JAX, and '.[test]'.
 accelerator:
 	$(PYTHON) -m benchmarks.accelerator
+
+docs: $(VENV)/.installed
+	$(VENV)/bin/python -m pip install -q --no-compile -e '.[docs]'
+	$(VENV)/bin/python -m sphinx -q -W -c docs -d build/doctrees . build/docs
+	@echo "open build/docs/docs/index.html"
 
 lint: $(VENV)/.tools
 	$(VENV)/bin/ruff check .

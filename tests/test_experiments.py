@@ -15,6 +15,7 @@ from experiments.settings import Places, Settings
 from tests.support import ROOT, records
 
 SMOKE = sorted(path.stem for path in ROOT.glob("configs/*smoke*.flags"))
+AXES = ("temperature", "k", "step")
 RESULTS = sorted(path.name for path in ROOT.glob("results/*") if path.is_dir())
 
 
@@ -70,6 +71,17 @@ def test_each_committed_figure_comes_from_its_config_and_summary(name, tmp_path)
     folder = Folder(shutil.copytree(ROOT / "results" / name, tmp_path / name))
     for field, value in vars(settings).items():
         assert folder.settings.get(field) == (list(value) if isinstance(value, tuple) else value)
-    (folder.path / "figure.png").unlink()
-    launch([f"--output={folder.path}", "--redraw"])
-    assert (folder.path / "figure.png").stat().st_size > 5000
+
+    def redrawn():
+        (folder.path / "figure.png").unlink()
+        launch([f"--output={folder.path}", "--redraw"])
+        return (folder.path / "figure.png").read_bytes()
+
+    def moved(row, factor):
+        return {
+            n: v * factor if isinstance(v, float) and n not in AXES else v for n, v in row.items()
+        }
+
+    before = redrawn()
+    folder.write_summary([moved(row, 1 + i % 3) for i, row in enumerate(folder.read_summary())])
+    assert redrawn() != before

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from unittest import mock
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import sacrebleu
 
 import cpsbs_jax
+from cpsbs_jax.estimators import error_bars
 from cpsbs_jax.records.kinds import Hypothesis, Sample
 from cpsbs_jax.strategies import CPSBS
 from tests.support import assert_mean
@@ -84,6 +86,16 @@ def test_target_error_sizes_each_run_from_a_pilot_that_is_set_aside(tiny_model):
     np.testing.assert_allclose(sized.values[:1500], plain.values, rtol=1e-4)
     capped = cpsbs_jax.estimate(tiny_model, ["a b c"], target_error=goal / 10, **options)[0]
     assert len(capped.values) == 4000 and "target_missed" in capped.warnings
+
+
+def test_no_draw_of_the_pilot_is_in_the_estimate(tiny_model):
+    with mock.patch.object(error_bars, "repeats_needed", return_value=30) as sizing:
+        options = SHORT | {"repeats": 20, "target_error": 0.01}
+        (record,) = cpsbs_jax.estimate(tiny_model, ["a b c"], **options)
+    pilot = sizing.call_args.args[0].ravel()
+    assert (len(pilot), len(record.values)) == (20, 30)
+    # On so small a model, two independent runs now and then agree.
+    assert np.isclose(pilot[:, None], record.values, rtol=1e-6).any(axis=1).sum() < 10
 
 
 def test_identical_draws_are_not_presented_as_certainty(tiny_model):
