@@ -116,7 +116,8 @@ def _bare(params: PyTree, prompts: Prompt, k: int) -> jax.Array:
         shared, cache, logits = MODEL.prefill(params, prompt, _STEPS)
 
         def step(carry: tuple, t: jax.Array) -> tuple[tuple, None]:
-            cache, logits = MODEL.step(params, shared, *carry, t)
+            cache, token = carry
+            cache, logits = MODEL.step(params, shared, cache, token, t)
             return (cache, logits.argmax()), None
 
         def of_row(first: jax.Array) -> jax.Array:

@@ -46,10 +46,12 @@ def call(
     loop: Loop, decoder: Decoder, common: PyTree, own: PyTree, pool: PyTree
 ) -> tuple[Beams, PyTree]:
     """`loop` on these arguments, from its stored trace if there is one."""
-    (leaves, structure), (entries, layers) = map(jax.tree.flatten, ((common, own), pool))
+    leaves, structure = jax.tree.flatten((common, own))
+    entries, layers = jax.tree.flatten(pool)
 
     def on_lists(leaves: list, entries: list) -> tuple[dict[str, Any], list]:
-        beams, pool = loop(decoder, *structure.unflatten(leaves), layers.unflatten(entries))
+        common, own = jax.tree.unflatten(structure, leaves)
+        beams, pool = loop(decoder, common, own, jax.tree.unflatten(layers, entries))
         return beams._asdict(), jax.tree.leaves(pool)
 
     shapes = list(map(jax.typeof, leaves + entries))
@@ -63,7 +65,7 @@ def call(
             _write(file, program)
         _loaded[key] = jax.jit(jax.export.deserialize(bytearray(program)).call, donate_argnums=1)
     beams, entries = _loaded[key](leaves, entries)
-    return Beams(**beams), layers.unflatten(entries)
+    return Beams(**beams), jax.tree.unflatten(layers, entries)
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from cpsbs_jax.models.span import Span
 from cpsbs_jax.models.stored import Config, Sources, layer_sources, refuse
 from cpsbs_jax.models.transformer import Transformer
 
-_DEFAULTS = {
+_DEFAULTS: Config = {
     "head_dim": 256,
     "hidden_activation": "gelu_pytorch_tanh",
     "num_key_value_heads": 4,
