@@ -10,6 +10,7 @@ import pytest
 import cpsbs_jax
 from cpsbs_jax.options import TableOptions
 from cpsbs_jax.tasks.data import Data
+from cpsbs_jax.text.tables import read_table
 from tests.support import records
 
 ROWS = [{"id": "x1", "q": "a b, c", "gold": ["b", "c"]}, {"id": "x2", "q": "d e", "gold": ["7"]}]
@@ -39,6 +40,14 @@ def test_every_way_to_save_a_table_gives_the_same_records(answers, name):
     assert records("other") == records("clean")
     found = [(r["line"], r["id"], r["references"]) for r in records("other")]
     assert found == [(1, "x1", ["b", "c"]), (2, "x2", ["7"])]
+
+
+def test_excels_sep_line_is_no_header_and_bad_json_is_not_read_as_csv(tmp_path):
+    (tmp_path / "t.csv").write_text("sep=;\nq;gold\na, b;c\n")
+    assert read_table(str(tmp_path / "t.csv")) == [{"q": "a, b", "gold": "c"}]
+    (tmp_path / "t.json").write_text('// exported\n[{"q": "a"}]')
+    with pytest.raises(ValueError, match="is not JSON: Expecting value: line 1"):
+        read_table(str(tmp_path / "t.json"))
 
 
 @pytest.mark.parametrize(

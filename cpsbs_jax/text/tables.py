@@ -4,6 +4,7 @@ import ast
 import csv
 import io
 import json
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -37,10 +38,12 @@ class Cell(str):
 
 def read_table(path: str, encoding: str = "utf-8") -> list[Row]:
     text, name = read_text(path, encoding), display_name(path)
-    if Path(path).suffix.lower() in _DELIMITED or not text.lstrip().startswith(("[", "{")):
+    suffix = Path(path).suffix.lower()
+    is_json = suffix in (".json", ".jsonl") or text.lstrip().startswith(("[", "{"))
+    if suffix in _DELIMITED or not is_json:
         return _delimited(text, name)
     rows = _json_values(text, name)
-    if len(rows) == 1 and (isinstance(rows[0], list) or path.lower().endswith(".json")):
+    if len(rows) == 1 and (isinstance(rows[0], list) or suffix == ".json"):
         rows = _rows_of_document(rows[0])
     for number, row in enumerate(rows, 1):
         if not isinstance(row, dict):
@@ -78,7 +81,8 @@ def _rows_of_document(document: Any) -> list[Any]:
 
 
 def _delimited(text: str, name: str) -> list[Row]:
-    text = text.lstrip("\r\n")
+    # Excel may name the delimiter in a line above the header.
+    text = re.sub(r"\Asep=[,;\t](?=[\r\n])", "", text).lstrip("\r\n")
     header = text.replace("\r", "\n").partition("\n")[0]
     try:
         delimiter = csv.Sniffer().sniff(header, _DELIMITERS).delimiter
