@@ -61,6 +61,6 @@ def workloads(settings: Settings) -> Iterator[Workload]:
     yield Workload("short", t5, short, "bleu", 96, (0.3, *warm), 16, 3, DEFAULT_PREFIX, timed=6)
     questions = settings.asked(100)
     yield Workload("questions", FLAN, questions, "exact_match", 16, warm, 3, 0, timed=20)
-    yield Workload("long", t5, long, "bleu", 128, (1.0,), 5, 2, DEFAULT_PREFIX, timed=2)
+    yield Workload("long", t5, long, "bleu", 128, (1.0,), 10, 2, DEFAULT_PREFIX, timed=2)
     prompts: list[tuple[str, list[str]]] = [(prompt, []) for prompt in _PROMPTS]
     yield Workload("chat", SMOL, prompts, words, 48, (1.0,), 6, 2, chat=True)
