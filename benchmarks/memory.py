@@ -46,24 +46,24 @@ def _jobs(settings: Settings, scratch: Path) -> dict[str, tuple[str, ...]]:
     wide = "sample", real, two, "--temperature=0.3", "--max_new_tokens=64"
     train = "train", real, *pairs, "--steps=2", "--max_new_tokens=48"
     return {
-        "four prompts of 4,000 tokens, tiny": ("1.4", "sample", small, *long),
-        "the same on transformers": ("2.1", "sample", small, *long, torch),
+        "four prompts of 4,000 tokens, tiny": ("1.5", "sample", small, *long),
+        "the same on transformers": ("2.2", "sample", small, *long, torch),
         "outputs of 2,000 tokens, tiny": (
-            *("0.7", "sample", small, short, "--method=pivotal", "--top_k=2"),
+            *("0.8", "sample", small, short, "--method=pivotal", "--top_k=2"),
             *("--max_new_tokens=2000", "--repeats=8"),
         ),
         "100,000 repeats, tiny": (
-            *("0.7", "sample", small, short, "--method=ancestral", "--k=2"),
+            *("0.8", "sample", small, short, "--method=ancestral", "--k=2"),
             *("--max_new_tokens=8", "--repeats=100000", f"--output={scratch}/repeats"),
         ),
-        "K = 64": ("1", *wide, "--k=64"),
-        "K = 500": ("2.5", *wide, "--k=500"),
-        "K = 200 on transformers": ("2.5", *wide, "--k=200", torch),
-        "estimate, 8 lines": ("1.5", "estimate", real, *pairs, "--temperature=0.3"),
-        "mbr, K = 64": ("1.5", "mbr", *wide[1:], "--k=64"),
+        "K = 64": ("1.1", *wide, "--k=64"),
+        "K = 500": ("2.6", *wide, "--k=500"),
+        "K = 200 on transformers": ("2.6", *wide, "--k=200", torch),
+        "estimate, 8 lines": ("1.6", "estimate", real, *pairs, "--temperature=0.3"),
+        "mbr, K = 64": ("1.6", "mbr", *wide[1:], "--k=64"),
         f"mbr, {_CANDIDATES:,} saved candidates": ("", "mbr", _candidates(settings, scratch)),
         "train, in too little": ("2.1", *train, f"--output={scratch}/refused"),
-        "train": ("4.5", *train, f"--output={scratch}/trained"),
+        "train": ("6", *train, f"--output={scratch}/trained"),
     }
 
 

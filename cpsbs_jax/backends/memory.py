@@ -13,7 +13,7 @@ from cpsbs_jax.search.sharding import least_of_hosts
 
 GB = 10**9
 # Python and JAX, before any model.
-RUNTIME_BYTES = 0.5 * GB
+RUNTIME_BYTES = 0.6 * GB
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 

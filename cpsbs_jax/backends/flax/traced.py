@@ -10,6 +10,7 @@ from typing import Any
 
 import flax
 import jax
+import jax.export
 
 from cpsbs_jax import storage
 from cpsbs_jax.hardware import tuning
