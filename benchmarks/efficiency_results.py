@@ -1,6 +1,7 @@
 """From the efficiency benchmark's measurements to its table and its plot."""
 
 import numpy as np
+from matplotlib import ticker
 from matplotlib.figure import Figure
 
 from benchmarks.measuring import Row
@@ -96,6 +97,10 @@ def _draw(rows: list[Row]) -> Figure:
             repeats, colour = np.array([1, 10]), _COLOURS[row["system"]]
             seconds, error = row["seconds"] * repeats, row["error"] / np.sqrt(repeats)
             panel.loglog(seconds, error, "o-", markevery=[0], color=colour, label=row["system"])
+        for axis in (panel.xaxis, panel.yaxis):
+            axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter(ticker.NullFormatter())
         panel.set(title=f"temperature {temperature:g}", xlabel="seconds for a sentence")
     axes[0, 0].set_ylabel("standard error of expected BLEU")
     figure.suptitle(f"Dots are measured, at {BUDGET} sequences. Lines repeat that run.", size=10)
