@@ -182,3 +182,14 @@ def test_rescoring_is_a_weighted_sum_of_scores(tiny_model):
 def test_every_public_name_exists():
     assert all(getattr(cpsbs_jax, name) for name in cpsbs_jax.__all__)
     assert not hasattr(cpsbs_jax, "nothing")
+
+
+def test_a_mean_probability_has_its_wider_interval_within_0_and_1():
+    lines = [
+        cpsbs_jax.Estimate(
+            n, "pivotal", "ht", "probability", True, p, 0.0, values=[p, p], bounds=[p, p]
+        )
+        for n, p in enumerate((0.6, 0.01, 0.02), 1)
+    ]
+    low, high = cpsbs_jax.corpus_means(lines)[0].interval_over_inputs
+    assert 0 <= low < 0.21 < high <= 1

@@ -48,7 +48,9 @@ def _mean(name: Name, group: Sequence[tuple[Any, Term]], left_out: list[str]) ->
         if bar.interval and bounds is not None:
             low, high = np.clip(bar.interval, *bounds)
             bar = bar._replace(interval=(low, high))
-    within = range_of(metric)
+    # Under a potential, which may exceed 1, a "probability" has no upper bound.
+    is_chance = metric == "probability" and bounds is not None and (bounds[1] <= 1.001).all()
+    within = (0.0, 1.0) if is_chance else range_of(metric)
     wider = pooling.over_inputs(np.array([term.bracket for term in terms]), bar.interval, within)
     own = [code for code, applies in bar_warnings(bar).items() if applies]
     inherited = [code for record in lines for code in record.warnings]
