@@ -197,7 +197,8 @@ def mbr(
     Args:
         samples: The candidates, from `sample` or `read_samples`.
         pseudo_references: The y_j with their weights; by default, the samples themselves.
-        **options: `utility` (chrF by default), `top` and `tokenize`.
+        **options: `utility` (chrF by default), `top`, `tokenize`, and `aggregate`, which takes
+            chrF or BLEU of the mean n-gram counts: linear in time, and biased.
     """
     lines = by_line(samples)
     job = Deciding.of_saved(lines, pseudo_references, MbrOptions.of(options))

@@ -97,3 +97,4 @@ class MbrKeywords(TypedDict, total=False):
     utility: str | Metric
     top: int
     tokenize: str
+    aggregate: bool

@@ -11,7 +11,7 @@ from cpsbs_jax.estimators.controls import Features
 from cpsbs_jax.estimators.spending import split
 from cpsbs_jax.strategies.named import MethodOptions
 from cpsbs_jax.text.answers import Normalize
-from cpsbs_jax.text.metrics import Metric
+from cpsbs_jax.text.metrics import SACREBLEU_METRICS, Metric
 
 MAX_TOKENS = 4096
 MAX_REPEATS = 1_000_000
@@ -193,3 +193,11 @@ class MbrOptions(Checked):
     )
     top: int = option(1, int, "How many of the best candidates a record lists.", 1)
     tokenize: str = option("13a", str, "sacrebleu's tokenizer for BLEU, such as zh or intl.")
+    aggregate: bool = option(
+        False, bool, "chrf, bleu: score against the mean n-gram counts. Linear time, and biased."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.aggregate and self.utility not in SACREBLEU_METRICS:
+            raise ValueError("aggregate needs the utility chrf or bleu, whose n-grams it adds up")

@@ -85,6 +85,20 @@ def test_mbr_from_a_saved_file_equals_mbr_from_the_input(cpsbs, small):
     assert [record["line"] for record in records("ranked")] == [1, 2, 3, 4]
 
 
+def test_beam_results_are_candidates_and_not_pseudo_references(cpsbs, small):
+    search = ["--method=beam", "--k=3", "--length_penalty=1", "--repeats=1"]
+    choosing = ["--top=99", "--aggregate"]
+    cpsbs("sample", *small, "--temperature=2", "--output=samples")
+    cpsbs("sample", *small, *search, "--output=beams")
+    Path("both").write_text(Path("samples").read_text() + Path("beams").read_text())
+    cpsbs("mbr", "--samples=both", "--pseudo_references=samples", *choosing, "--output=saved")
+    cpsbs("mbr", "--samples=samples", *choosing, "--output=alone")
+    cpsbs("mbr", *small, "--temperature=2", "--beam_candidates=3", *choosing, "--output=fresh")
+    assert records("fresh") == records("saved") != records("alone")
+    assert "nothing with --samples" in cpsbs("mbr", "--samples=samples", "--beam_candidates=3")[2]
+    assert "chrf or bleu" in cpsbs("mbr", "--samples=samples", "--aggregate", "--utility=f1")[2]
+
+
 def test_text_cannot_steer_the_terminal_or_add_a_line(cpsbs):
     hypothesis = {"text": "a\x1b[2J\nb\u2028c", "tokens": [1], "finished": True}
     hypothesis |= dict.fromkeys(["log_prob", "model_log_prob", "log_weight"], 0.0)

@@ -10,7 +10,7 @@ from cpsbs_jax import diversity
 from cpsbs_jax.targets.stop import stop_automaton
 from cpsbs_jax.text.lines import read_lines, read_parallel, read_segments
 from cpsbs_jax.text.metrics import text_metric
-from cpsbs_jax.text.pairwise import pairwise_scores
+from cpsbs_jax.text.pairwise import aggregate_scores, pairwise_scores
 from tests.support import shared
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
@@ -104,6 +104,28 @@ def test_pairwise_utilities_equal_sacrebleu(texts):
     for name, own in (("bleu", sacrebleu.sentence_bleu), ("chrf", sacrebleu.sentence_chrf)):
         expected = [[own(text, [other]).score for other in texts[::-1]] for text in texts]
         np.testing.assert_allclose(pairwise_scores(name, texts, texts[::-1]), expected, atol=1e-6)
+
+
+@seeded
+@given(st.lists(st.text("ab é.,&-1\n", max_size=30), min_size=1, max_size=4))
+def test_aggregating_one_reference_changes_nothing(texts):
+    for name, own in (("bleu", sacrebleu.sentence_bleu), ("chrf", sacrebleu.sentence_chrf)):
+        found = aggregate_scores(name, texts, [texts[0], "b"], np.array([1.0, 0.0]), "13a")
+        np.testing.assert_allclose(found, [own(t, texts[:1]).score for t in texts], atol=1e-6)
+
+
+def test_aggregated_scores_come_from_the_mean_counts():
+    shares = np.array([0.75, 0.25])
+    # "aa" matches 1.75 of a mean 2.25 letters, and 0.75 of a mean 1.25 pairs of letters.
+    precision, recall = (1.75 / 2 + 0.75 / 1) / 2, (1.75 / 2.25 + 0.75 / 1.25) / 2
+    (chrf,) = aggregate_scores("chrf", ["aa"], ["aa", "abc"], shares, "13a")
+    assert chrf == pytest.approx(500 * precision * recall / (4 * precision + recall))
+    (bleu,) = aggregate_scores("bleu", ["a a"], ["a a", "a b c"], shares, "13a")
+    assert bleu == pytest.approx(100 * np.exp(1 - 2.25 / 2) * np.sqrt(1.75 / 2 * 0.75))
+    rare, never = aggregate_scores(
+        "bleu", ["a b", "b a"], ["a c b", "a b c"], np.array([0.99, 0.01]), "13a"
+    )
+    assert rare >= never
 
 
 def test_diversity():

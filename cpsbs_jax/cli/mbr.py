@@ -9,9 +9,10 @@ from cpsbs_jax.cli.best_text import BestText, TextFlags
 from cpsbs_jax.cli.common import HostFlags, InputFlags, ModelFlags, OutputFlags, refuse_unused
 from cpsbs_jax.cli.run import Run
 from cpsbs_jax.cli.sample import MethodFlags
+from cpsbs_jax.cps.weights import MAX_K
 from cpsbs_jax.options import MbrOptions, SampleOptions
 from cpsbs_jax.records.kinds import Decision
-from cpsbs_jax.tasks.mbr import Deciding, by_line, ids_of, match_references
+from cpsbs_jax.tasks.mbr import Deciding, by_line, ids_of, match_references, search_options
 from cpsbs_jax.text.metrics import text_metric
 
 
@@ -23,8 +24,15 @@ class PoolFlags(Checked):
     )
 
 
+@dataclasses.dataclass(frozen=True)
+class SearchFlags(Checked):
+    beam_candidates: int | None = option(
+        None, int, "Also choose among a length-normalised beam search of this width.", 1, MAX_K
+    )
+
+
 FLAGS = (
-    *(InputFlags, PoolFlags, OutputFlags, TextFlags, MbrOptions),
+    *(InputFlags, PoolFlags, SearchFlags, OutputFlags, TextFlags, MbrOptions),
     *(ModelFlags, MethodFlags, SampleOptions, HostFlags),
 )
 
@@ -32,6 +40,7 @@ FLAGS = (
 def run(
     files: InputFlags,
     pool: PoolFlags,
+    beam: SearchFlags,
     out: OutputFlags,
     text: TextFlags,
     deciding: MbrOptions,
@@ -44,7 +53,7 @@ def run(
         raise ValueError("give either --input, to sample now, or --samples from `cpsbs sample`")
     this, best = Run("mbr", out, text.text_output), BestText(text, out.output)
     text_metric(deciding.utility, deciding.tokenize)  # a mistake is refused before the model loads
-    this.has(deciding)
+    this.has(deciding, beam)
     this.calls(utility=[deciding.utility])
     this.signs([deciding.utility], deciding.tokenize, 1)
     others = None
@@ -52,7 +61,7 @@ def run(
         others = this.saved_samples(pool.pseudo_references, files.encoding)
     this.depends_on_samples("pseudo_references", others or [])
     if pool.samples:
-        refuse_unused(loading, own, options, hosts)
+        refuse_unused(beam, loading, own, options, hosts)
         saved = by_line(this.saved_samples(pool.samples, files.encoding))
         this.depends_on_samples("samples", itertools.chain(*saved))
         this.ids = ids_of(saved)
@@ -60,9 +69,10 @@ def run(
     else:
         sampling, sources = sample.prepare(this, files, loading, own, options, hosts)
         pools = match_references(enumerate(sources, 1), others)
-        job, lines = (
-            Deciding(sampling, pools, deciding, sampling.warnings),
-            [*writing.numbered(sources)],
-        )
+        search = None
+        if width := beam.beam_candidates:
+            search = sampling.beside("beam", lambda given: search_options(given, width))
+        job = Deciding(sampling, pools, deciding, sampling.warnings, search)
+        lines = [*writing.numbered(sources)]
     writing.write(this, job, Decision, lines, best.add, table=best.leaves_room_for_table)
     best.write()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cpsbs_jax.text.metrics import SACREBLEU_METRICS, Metric, as_numbers, gain_sign, text_metric
-from cpsbs_jax.text.pairwise import pairwise_blocks
+from cpsbs_jax.text.pairwise import aggregate_scores, pairwise_blocks
 
 
 def expected_utilities(
@@ -15,15 +15,19 @@ def expected_utilities(
     utility: str | Metric = "chrf",
     tokenize: str = "13a",
     source: str = "",
+    aggregate: bool = False,
 ) -> np.ndarray:
     """Σ_j w_j·u(candidate, reference_j) / Σ_j w_j for each candidate, as [candidates].
 
-    The weights already account for probability, so nothing is multiplied by p again.
+    The weights already account for probability, so nothing is multiplied by p again. With
+    `aggregate`, BLEU or chrF is taken once, of the weighted mean n-gram counts. That is biased.
     """
     weights: dict[str, float] = {}
     for text, weight in zip(references, np.exp(log_weights - np.max(log_weights)), strict=True):
         weights[text] = weights.get(text, 0) + weight
     shares = np.array(list(weights.values())) / sum(weights.values())
+    if aggregate:
+        return aggregate_scores(str(utility), candidates, list(weights), shares, tokenize)
     if utility in SACREBLEU_METRICS:
         blocks = pairwise_blocks(str(utility), candidates, list(weights), tokenize)
         return np.concatenate([block @ shares for block in blocks])

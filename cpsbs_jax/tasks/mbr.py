@@ -7,21 +7,27 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from cpsbs_jax.estimators.weighted import weights_are_unusable
-from cpsbs_jax.options import MbrOptions
+from cpsbs_jax.options import CONSTRAINTS, MbrOptions, SampleOptions
 from cpsbs_jax.records.kinds import Decision, Id, Sample
 from cpsbs_jax.rerank.mbr import expected_utilities
 from cpsbs_jax.text.metrics import splits_at_spaces
 from cpsbs_jax.text.scripts import is_unspaced
 
+# Gives samples line by line, after the number of lines that it is told to skip.
+Samples = Callable[[int], Iterable[Iterable[Sample]]]
+# The search for more candidates holds its memory beside the sampler's, so its batch is small.
+_SEARCH_BATCH = 4
+
 
 @dataclasses.dataclass(frozen=True)
 class Deciding:
-    """`candidates(skip)` gives samples line by line, after the first `skip` lines."""
+    """The results of `search` are candidates too, but never pseudo-references."""
 
-    candidates: Callable[[int], Iterable[Iterable[Sample]]]
+    candidates: Samples
     pools: dict[int, list[Sample]]
     options: MbrOptions
     warnings: list[str] = dataclasses.field(default_factory=list)
+    search: Samples | None = None
     records_per_input = 1
 
     @classmethod
@@ -32,10 +38,23 @@ class Deciding:
         return cls(lambda skip: lines[skip:], match_references(wanted, others), options)
 
     def __call__(self, skip: int = 0) -> Iterator[list[Decision]]:
-        every = itertools.chain.from_iterable(self.candidates(skip))
-        for line, group in itertools.groupby(every, lambda sample: sample.line):
-            samples = list(group)
-            yield [decide(samples, self.pools.get(line, samples), self.options)]
+        found = _each_line(self.search(skip)) if self.search else itertools.repeat([])
+        for samples, searched in zip(_each_line(self.candidates(skip)), found, strict=False):
+            references = self.pools.get(samples[0].line, samples)
+            yield [decide([*samples, *searched], references, self.options)]
+
+
+def _each_line(parts: Iterable[Iterable[Sample]]) -> Iterator[list[Sample]]:
+    every = itertools.chain.from_iterable(parts)
+    return (list(group) for _, group in itertools.groupby(every, lambda sample: sample.line))
+
+
+def search_options(sampling: SampleOptions, width: int) -> SampleOptions:
+    """Length-normalised beam search on the model's own distribution, within the same limits."""
+    kept = ("max_new_tokens", "stop", "memory_gb", *CONSTRAINTS)
+    limits = {name: getattr(sampling, name) for name in kept}
+    batch_size = min(sampling.batch_size or _SEARCH_BATCH, _SEARCH_BATCH)
+    return SampleOptions.of(limits | {"k": width, "length_penalty": 1, "batch_size": batch_size})
 
 
 def by_line(samples: Iterable[Sample]) -> list[list[Sample]]:
@@ -81,8 +100,9 @@ def decide(samples: list[Sample], references: list[Sample], options: MbrOptions)
         pool = list({tuple(h.tokens): h for h in pool}.values())
     log_weights = [h.log_prob if h.log_weight is None else h.log_weight for h in pool]
     candidates = list(dict.fromkeys(h.text for h in hypotheses))
+    texts, utility = [h.text for h in pool], options.utility
     utilities = expected_utilities(
-        candidates, [h.text for h in pool], log_weights, options.utility, options.tokenize, source
+        candidates, texts, log_weights, utility, options.tokenize, source, options.aggregate
     )
     ranked = sorted(zip(candidates, utilities.tolist(), strict=True), key=lambda pair: -pair[1])
     top = [{"text": text, "expected_utility": value} for text, value in ranked[: options.top]]

@@ -1,6 +1,6 @@
 """From sources to samples."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -29,12 +29,18 @@ class Sampling:
         self.inputs = model.encode_sources(sources, options.max_new_tokens)
         self._runner = model.runner(self.inputs, options)
         self._batch = self._runner.batch(self._strategy.k, options.repeats)
-        self._model, self._options = model, options
+        self._model, self._options, self._given = model, options, sources
         self._sources = list(map(model.source_text, sources))
         self._messages = [as_messages(source) or [] for source in sources]
         self.warnings = source_warnings(model, sources, self.inputs)
         self.warnings += choice_warnings(model, sources, options)
         self.records_per_input = options.repeats
+
+    def beside(
+        self, method: Method, change: Callable[[SampleOptions], SampleOptions]
+    ) -> "Sampling":
+        """A job on the same model and sources, with another method and changed options."""
+        return Sampling(self._model, self._given, method, change(self._options))
 
     def __call__(self, skip: int = 0) -> Iterator[list[Sample]]:
         runner, k, repeats = self._runner, self._strategy.k, self._options.repeats
