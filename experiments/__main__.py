@@ -17,8 +17,8 @@ from experiments.folder import Folder
 from experiments.lab import Lab
 from experiments.settings import Places, Settings
 
-ON_TEXT = ("rmse", "diversity", "timing", "search", "mbr", "finetune")
-SYNTHETIC = ("inclusion", "coverage", "gradients", "learning")
+ON_TEXT = ("rmse", "diversity", "timing", "search", "mbr", "mbr_settings", "finetune")
+SYNTHETIC = ("inclusion", "coverage", "gradients", "learning", "soft_beam")
 
 
 def launch(arguments: Sequence[str]) -> None:
@@ -49,10 +49,12 @@ def _run(lab: Lab, folder: Folder) -> None:
     cells = experiment.cells(lab.settings)
     if not cells:
         raise ValueError("there is nothing to run; give --methods or --losses")
+    data = None
     if lab.settings.experiment in ON_TEXT:
+        data = lab.data_notes
         settings["data_sha256"] = storage.digest(lab.rows)
         settings["revision"] = lab.model.fingerprint
-    records = folder.begin(settings)
+    records = folder.begin(settings, data)
     with terminal.progress(len(cells), len(records), "cell") as bar, warnings.catch_warnings():
         # The library warns of poor estimators, and to measure them is the point here.
         warnings.filterwarnings("ignore", category=UserWarning, module="experiments")

@@ -11,9 +11,12 @@ from experiments.lab import Lab
 
 
 def compare(lab: Lab, baseline: list[str], texts: list[str]) -> Row:
-    """Each score of `texts`, its 95% interval, and the p-value against `baseline`."""
+    """Each score of `texts`, its 95% interval, and the p-value against `baseline`.
+
+    Fewer texts than the lab has lines are for its last ones.
+    """
     logging.getLogger("sacrebleu").setLevel(logging.WARNING)
-    streams = lab.reference_streams
+    streams = [stream[-len(texts) :] for stream in lab.reference_streams]
     metrics = {"bleu": BLEU(references=streams), "chrf": CHRF(references=streams)}
     systems: Any = [("baseline", baseline), ("system", texts)]
     results: Any = PairedTest(systems, metrics, None, test_type="bs", n_samples=1000)()[1]

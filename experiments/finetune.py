@@ -1,41 +1,67 @@
-"""Expected BLEU before and after training a real checkpoint, on held-out and training pairs."""
+"""A real checkpoint before and after training: expected BLEU, and beam search's own scores."""
+
+import itertools
+import time
 
 import numpy as np
 from matplotlib.figure import Figure
 
 import cpsbs_jax
 from cpsbs_jax.backends.model import Model
-from cpsbs_jax.tasks.train import Training
+from cpsbs_jax.tasks.train import State, Training
 from cpsbs_jax.tasks.train_options import TrainOptions
-from experiments import figures
+from experiments import corpus_scores, figures
 from experiments.folder import Row
 from experiments.lab import Lab
 from experiments.settings import Settings
-from experiments.tables import grid, mean_band
+from experiments.tables import grid, mean_band, where
 
 _TRAINING_PAIRS = 8
+_BEAM = {"method": "beam", "k": 4, "length_penalty": 1.0}
+# The experiment's own names for a loss with options.
+_VARIANTS = {"minimum_risk_ancestral": {"loss": "minimum_risk", "method": "ancestral"}}
 
 
 def cells(settings: Settings) -> list[Row]:
-    return grid(loss=["none", *settings.losses]) if settings.losses else []
+    rates = {"learning_rate": settings.learning_rates} if settings.learning_rates else {}
+    runs = grid(loss=settings.losses, **rates)
+    return runs and [{"loss": "none"}, *runs]
 
 
-def measure(lab: Lab, loss: str) -> Row:
+def measure(lab: Lab, loss: str, **options: float) -> Row:
     """Trains with the command's defaults on all but the last `held_out` lines."""
-    settings, model = lab.settings, lab.model
+    settings, model, steps = lab.settings, lab.model, 0
     cut = len(lab.sources) - settings.held_out
     if cut < 1:
         raise ValueError("--held_out leaves no line to train on")
+    common: Row = {"seed": settings.seed, "max_new_tokens": settings.max_new_tokens}
     if loss != "none":
-        options = TrainOptions(loss, seed=settings.seed, max_new_tokens=settings.max_new_tokens)
-        job = Training(model, lab.sources[:cut], lab.references[:cut], options)
-        state = job.start()
-        for _ in range(settings.steps):
-            state = job.advance(state)[0]
-        model = job.model_at(state)
+        chosen = TrainOptions.of(common | options | _VARIANTS.get(loss, {"loss": loss}))
+        job = Training(model, lab.sources[:cut], lab.references[:cut], chosen)
+        state = _train(job, settings)
+        model, steps = job.model_at(state), state.step
     places = [*range(min(cut, _TRAINING_PAIRS)), *range(cut, len(lab.sources))]
     scores = _expected_bleu(lab, model, places)
-    return {"training": scores[: -settings.held_out], "held_out": scores[-settings.held_out :]}
+    found = cpsbs_jax.sample(model, lab.sources[cut:], **common | _BEAM)
+    return {
+        "steps": steps,
+        "training": scores[: -settings.held_out],
+        "held_out": scores[-settings.held_out :],
+        "texts": [sample.best for sample in found],
+    }
+
+
+def _train(job: Training, settings: Settings) -> State:
+    state = job.start()
+    times: list[float] = []
+    while True:
+        start = time.perf_counter()
+        state = job.advance(state)[0]
+        times.append(time.perf_counter() - start)
+        # The median leaves out the few steps that compile.
+        spent = len(times) * np.median(times) if len(times) >= 10 else 0
+        if (spent >= settings.seconds) if settings.seconds else state.step == settings.steps:
+            return state
 
 
 def _expected_bleu(lab: Lab, model: Model, places: list[int]) -> list[float]:
@@ -50,21 +76,29 @@ def _expected_bleu(lab: Lab, model: Model, places: list[int]) -> list[float]:
 
 def summarise(lab: Lab, records: list[Row]) -> list[Row]:
     """Intervals are over the sentences; that of a gain pairs each with its value before."""
-    return [
-        {"loss": record["loss"], "pairs": part}
-        | mean_band("bleu", record[part])
-        | mean_band("gain", np.subtract(record[part], records[0][part]))
-        for record in records
-        for part in ("held_out", "training")
-    ]
+    rows, before = [], records[0]
+    for record, part in itertools.product(records, ("held_out", "training")):
+        row = {name: record[name] for name in ("loss", "learning_rate", "steps") if name in record}
+        row |= {"pairs": part} | mean_band("bleu", record[part])
+        row |= mean_band("gain", np.subtract(record[part], before[part]))
+        # A run that version 0.1 began has no texts.
+        if part == "held_out" and "texts" in before:
+            scores = corpus_scores.compare(lab, before["texts"], record["texts"])
+            row |= {f"beam_{name}": value for name, value in scores.items()}
+        rows.append(row)
+    return rows
 
 
 def draw(rows: list[Row]) -> Figure:
-    figure, axes = figures.panels(1, 1)
-    trained = [row for row in rows if row["loss"] != "none"]
-    names = [f"{row['loss']}, {row['pairs'].replace('_', '-')} pairs" for row in trained]
-    gains, errors = zip(*((r["gain"], r["gain_high"] - r["gain"]) for r in trained), strict=True)
-    axes[0, 0].errorbar(gains, names, xerr=errors, fmt="o", color="black")
-    axes[0, 0].axvline(0, color="grey")
-    axes[0, 0].set(xlabel="gain in expected BLEU", ymargin=0.5)
+    before, *trained = where(rows, pairs="held_out")
+    names = [
+        ", ".join(str(row[n]) for n in ("loss", "learning_rate") if n in row) for row in trained
+    ]
+    titles = {"bleu": "expected BLEU", "beam_bleu": "beam search's BLEU", "beam_chrf": "its chrF"}
+    shown = [name for name in titles if name in before]
+    figure, axes = figures.panels(1, len(shown), sharey=True)
+    for panel, name in zip(axes[0], shown, strict=True):
+        panel.plot([row[name] - before[name] for row in trained], names, "o", color="black")
+        panel.axvline(0, color="grey")
+        panel.set(xlabel=f"held-out gain in {titles[name]}", ymargin=0.2)
     return figure

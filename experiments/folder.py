@@ -13,6 +13,8 @@ from cpsbs_jax import storage
 from cpsbs_jax.records.jsonl import to_json
 
 FORMAT = 1
+# They say where to look for data. What was found is in the notes' `data`, and in its digest.
+DATA_FLAGS = "test_set", "language_pair"
 Row = dict[str, Any]
 
 
@@ -24,17 +26,18 @@ class Folder:
     def settings(self) -> dict[str, Any]:
         return storage.read_notes(self.path / "run.json", FORMAT)["settings"]
 
-    def begin(self, settings: dict[str, Any]) -> list[Row]:
+    def begin(self, settings: dict[str, Any], data: Row | None) -> list[Row]:
         """The records so far. Refuses a folder that holds another run, or anything else."""
+        settings = {name: value for name, value in settings.items() if name not in DATA_FLAGS}
         records = self.path / "records.jsonl"
         if (self.path / "run.json").exists():
-            storage.require_same(self.settings, settings, self.path)
+            storage.require_same(self.settings, settings, self.path, free=DATA_FLAGS)
         elif any(self.path.glob("[!.]*")):
             raise ValueError(f"{self.path} holds other files; give a new folder")
         else:
             self.path.mkdir(parents=True, exist_ok=True)
-            notes = {"format": FORMAT, "settings": settings, "versions": storage.versions()}
-            notes["device"] = jax.devices()[0].device_kind
+            notes = {"format": FORMAT, "settings": settings, "data": data}
+            notes |= {"versions": storage.versions(), "device": jax.devices()[0].device_kind}
             storage.write_whole(self.path / "run.json", to_json(notes, indent=2) + "\n")
         records.touch()
         lines = list(storage.whole_lines(records))

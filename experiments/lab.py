@@ -29,6 +29,7 @@ class Lab:
 
     def __init__(self, settings: Settings, places: Places):
         self.settings, self._places = settings, places
+        self._beams: dict[int, list[Sample]] = {}
         for method in set(settings.methods) - METHODS.keys() - VARIANTS.keys():
             raise ValueError(f"there is no method {method!r}")
 
@@ -69,8 +70,26 @@ class Lab:
         """The references as sacrebleu's corpus scores take them: one list for each file."""
         return [list(stream) for stream in zip(*self.references, strict=True)]
 
+    @property
+    def data_notes(self) -> dict[str, Any]:
+        """What was read. Files go by their names alone, as a folder says nothing to a reader."""
+        places, settings = self._places, self.settings
+        origin: dict[str, Any] = {"test_set": f"{settings.test_set} {settings.language_pair}"}
+        if places.input:
+            references = [Path(name).name for name in places.references]
+            origin = {"input": Path(places.input).name, "references": references}
+        elif settings.model == "tiny":
+            origin = {"generated": "experiments/tiny.py"}
+        return origin | {"lines": list(self.rows)}
+
     def sample(self, method: str, **options: Any) -> list[Sample]:
         return cpsbs_jax.sample(self.model, self.sources, **self._options(method) | options)
+
+    def beams(self, width: int) -> list[Sample]:
+        """Length-normalised beam search, which is run once for all the cells that want it."""
+        if width not in self._beams:
+            self._beams[width] = self.sample("beam_normalised", k=width)
+        return self._beams[width]
 
     def estimate(self, method: str, **options: Any) -> list[Estimate]:
         options = self._options(method) | options

@@ -37,38 +37,49 @@ def cells(settings: Settings) -> list[Row]:
 
 def measure(lab: Lab, loss: str, seed: int) -> Row:
     steps = lab.settings.steps
-    job = _job(_warm_start(seed, lab.settings.warm_steps), loss, RATE, seed, steps // 2)
+    job = job_of(warm_start(seed, lab.settings.warm_steps), loss, RATE, seed, steps // 2)
     state, curve = job.start(), []
     for point in np.linspace(0, steps, POINTS + 1).round():
         while state.step < point:
             state = job.advance(state)[0]
-        curve.append({"step": state.step} | _rewards(job.model_at(state), lab.settings.held_out))
+        curve.append({"step": state.step} | rewards(job.model_at(state), lab.settings.held_out))
     return {"curve": curve}
 
 
-def _job(model: Model, loss: str, rate: float, seed: int, critic_warmup: int = 0) -> Training:
+def job_of(
+    model: Model,
+    loss: str,
+    rate: float,
+    seed: int,
+    critic_warmup: int = 0,
+    soft_temperature: float = 1.0,
+) -> Training:
     options = TrainOptions(
-        loss, rate, batch_size=BATCH, seed=seed, max_new_tokens=TOKENS, critic_warmup=critic_warmup
+        loss,
+        rate,
+        batch_size=BATCH,
+        seed=seed,
+        max_new_tokens=TOKENS,
+        critic_warmup=critic_warmup,
+        soft_temperature=soft_temperature,
     )
     return Training(model, *tiny.pairs(PAIRS, seed=0), options)
 
 
 @functools.cache
-def _warm_start(seed: int, steps: int) -> Model:
+def warm_start(seed: int, steps: int) -> Model:
     with tempfile.TemporaryDirectory() as folder:
         model = cpsbs_jax.load(tiny.write_checkpoint(Path(folder), seed, width=32, layers=2))
-    job = _job(model, "likelihood", WARM_RATE, seed)
+    job = job_of(model, "likelihood", WARM_RATE, seed)
     state = job.start()
     for _ in range(steps):
         state = job.advance(state)[0]
     return job.model_at(state)
 
 
-def _rewards(model: Model, count: int) -> Row:
+def rewards(model: Model, count: int, seed: int = 1) -> Row:
     seen = set(tiny.pairs(PAIRS, seed=0)[0])
-    fresh = [
-        pair for pair in zip(*tiny.pairs(2 * count, seed=1), strict=True) if pair[0] not in seen
-    ]
+    fresh = [pair for pair in zip(*tiny.pairs(2 * count, seed), strict=True) if pair[0] not in seen]
     sources, targets = map(list, zip(*fresh[:count], strict=True))
     options: dict = {"k": 4, "max_new_tokens": TOKENS, "batch_size": BATCH}
     estimates = cpsbs_jax.estimate(model, sources, targets, metric="bleu", repeats=2, **options)
@@ -86,10 +97,12 @@ def summarise(lab: Lab, records: list[Row]) -> list[Row]:
             rows.append({"loss": loss, "step": point["step"]})
             for name in REWARDS:
                 start, now = (np.array([curve[j][name] for curve in curves]) for j in (0, i))
-                for label, values in ((name, now), (f"{name}_gain", now - start)):
-                    ends = {f"{label}_low": values.min(), f"{label}_high": values.max()}
-                    rows[-1] |= {label: values.mean()} | ends
+                rows[-1] |= with_range(name, now) | with_range(f"{name}_gain", now - start)
     return rows
+
+
+def with_range(name: str, values: np.ndarray) -> Row:
+    return {name: values.mean(), f"{name}_low": values.min(), f"{name}_high": values.max()}
 
 
 def draw(rows: list[Row]) -> Figure:

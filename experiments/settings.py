@@ -45,16 +45,23 @@ class Settings(Checked):
     losses: Sequence[str] = option((), list, "learning, finetune: the losses.")
     warm_steps: int = option(0, int, "learning: steps of likelihood before each loss.", 0)
     steps: int = option(100, int, "learning, finetune: steps of each loss.", 1)
+    seconds: float | None = option(None, float, "finetune: train for so long instead.", above=0)
+    learning_rates: Sequence[float] = option((), list, "finetune, soft_beam: the rates to try.")
+    soft_temperatures: Sequence[float] = option((), list, "soft_beam: its temperatures to try.")
+    epsilons: Sequence[float] = option((), list, "mbr, mbr_settings: truncations; 0 is none.")
     held_out: int = option(100, int, "learning, finetune: pairs that are kept for evaluation.", 1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         kinds = {"temperatures": float, "penalties": float, "ks": int, "inclusion_runs": int}
-        for name, kind in kinds.items():
+        optional = dict.fromkeys(("learning_rates", "soft_temperatures", "epsilons"), float)
+        for name, kind in (kinds | optional).items():
+            complaint = f"--{name} takes positive numbers, with commas between them"
             try:
                 values = tuple(dict.fromkeys(map(kind, getattr(self, name))))
             except ValueError:
-                values = ()
-            if not values or not all(value > 0 for value in values):
-                raise ValueError(f"--{name} takes positive numbers, with commas between them")
+                raise ValueError(complaint) from None
+            allowed = (value > 0 or (name, value) == ("epsilons", 0) for value in values)
+            if not all(allowed) or not (values or name in optional):
+                raise ValueError(complaint)
             object.__setattr__(self, name, values)

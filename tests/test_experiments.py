@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from sacrebleu import DATASETS
 
 from cpsbs_jax.cli import flags
 from experiments.__main__ import launch
-from experiments.folder import Folder
+from experiments.folder import DATA_FLAGS, Folder
 from experiments.lab import Lab
 from experiments.settings import Places, Settings
 from tests.support import ROOT, records
@@ -65,12 +66,30 @@ def test_a_test_set_comes_through_sacrebleus_loader(tmp_path, monkeypatch):
         print(Lab(Settings(lines=["4"]), Places()).rows)
 
 
+def test_a_runs_notes_name_the_data_that_it_read(tmp_path):
+    (tmp_path / "own.en").write_text("a b\nc d e f\ng h\n")
+    (tmp_path / "own.fr").write_text("b c\nd e f g\nh i\n")
+    files = f"--input={tmp_path}/own.en", f"--references={tmp_path}/own.fr"
+    launch(
+        [config("mbr_smoke"), *files, "--lines=1-3", "--max_words=2", f"--output={tmp_path}/run"]
+    )
+    notes = (tmp_path / "run" / "run.json").read_text()
+    assert json.loads(notes)["data"] == {
+        "input": "own.en",
+        "references": ["own.fr"],
+        "lines": [1, 3],
+    }
+    assert "wmt14" not in notes
+
+
 @pytest.mark.parametrize("name", RESULTS)
 def test_each_committed_figure_comes_from_its_config_and_summary(name, tmp_path):
     settings, _ = flags.parse([Settings, Places], [config(name)])
     folder = Folder(shutil.copytree(ROOT / "results" / name, tmp_path / name))
     for field, value in vars(settings).items():
-        assert folder.settings.get(field) == (list(value) if isinstance(value, tuple) else value)
+        value = list(value) if isinstance(value, tuple) else value
+        # A setting that a run predates was off.
+        assert field in DATA_FLAGS or folder.settings.get(field, value and "absent") == value
 
     def redrawn():
         (folder.path / "figure.png").unlink()
