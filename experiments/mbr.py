@@ -21,10 +21,7 @@ def cells(settings: Settings) -> list[Row]:
 
 
 def measure(lab: Lab, temperature: float, k: int, method: str) -> Row:
-    options = {"k": k, "temperature": temperature}
-    if lab.settings.epsilons and method != "beam":
-        options["epsilon"] = lab.settings.epsilons[0] or None
-    samples = lab.sample(method, **options)
+    samples = lab.sample(method, k=k, temperature=temperature)
     if method == "beam":
         return {"texts": [sample.best for sample in samples]}
     return {"texts": [decision.text for decision in cpsbs_jax.mbr(samples, utility="chrf")]}

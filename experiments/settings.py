@@ -48,7 +48,7 @@ class Settings(Checked):
     seconds: float | None = option(None, float, "finetune: train for so long instead.", above=0)
     learning_rates: Sequence[float] = option((), list, "finetune, soft_beam: the rates to try.")
     soft_temperatures: Sequence[float] = option((), list, "soft_beam: its temperatures to try.")
-    epsilons: Sequence[float] = option((), list, "mbr, mbr_settings: truncations; 0 is none.")
+    epsilons: Sequence[float] = option((), list, "mbr_settings: truncations; 0 is none.")
     held_out: int = option(100, int, "learning, finetune: pairs that are kept for evaluation.", 1)
 
     def __post_init__(self) -> None:
