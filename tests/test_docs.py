@@ -17,7 +17,7 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize(
     "page",
     [
-        *(f"docs/{name}.md" for name in ("library", "training", "constraints")),
+        *(f"docs/{name}.md" for name in ("library", "training", "constraints", "search")),
         *(pytest.param(name, marks=pytest.mark.torch) for name in ("README.md", "docs/models.md")),
     ],
 )

@@ -12,7 +12,9 @@ from cpsbs_jax.cli import flags
 from experiments.__main__ import launch
 from experiments.folder import DATA_FLAGS, Folder
 from experiments.lab import Lab
+from experiments.mbr_settings import WIDTH
 from experiments.settings import Places, Settings
+from experiments.tables import where
 from tests.support import ROOT, records
 
 SMOKE = sorted(path.stem for path in ROOT.glob("configs/*smoke*.flags"))
@@ -82,6 +84,20 @@ def test_a_runs_notes_name_the_data_that_it_read(tmp_path):
     assert "wmt14" not in notes
 
 
+def test_the_example_flags_choose_what_the_experiment_measures(cpsbs, tiny_folder):
+    Path("src").write_text("a b c\nd e f g\n")
+    Path("ref").write_text("b c d\ne f g h\n")
+    shared = f"--model={tiny_folder}", "--input=src", "--max_new_tokens=4"
+    cpsbs("mbr", f"--flagfile={ROOT / 'examples/mbr.flags'}", *shared, "--output=chosen")
+    launch([config("mbr_test"), *shared, "--references=ref", "--lines=1-2", "--output=run"])
+    _, measured = records("run/records.jsonl")
+    (choice,) = where(measured["choices"], candidates="with_beam", utility="aggregate")
+    assert choice["texts"] == [record["text"] for record in records("chosen")]
+    used = json.loads(Path("chosen.run.json").read_text())["settings"]
+    assert all(used[name] == measured[name] for name in ("method", "k", "temperature"))
+    assert (used["epsilon"], used["beam_candidates"], used["aggregate"]) == (None, WIDTH, True)
+
+
 @pytest.mark.parametrize("name", RESULTS)
 def test_each_committed_figure_comes_from_its_config_and_summary(name, tmp_path):
     settings, _ = flags.parse([Settings, Places], [config(name)])
@@ -102,5 +118,5 @@ def test_each_committed_figure_comes_from_its_config_and_summary(name, tmp_path)
         }
 
     before = redrawn()
-    folder.write_summary([moved(row, 1 + i % 3) for i, row in enumerate(folder.read_summary())])
+    folder.write_summary([moved(row, 2 + i % 3) for i, row in enumerate(folder.read_summary())])
     assert redrawn() != before
