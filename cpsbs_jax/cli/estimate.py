@@ -28,7 +28,8 @@ class PlanFlags(Checked):
         None,
         list,
         "A list of bleu, chrf, wer, exact_match, contains, f1, entropy, length, kl, probability, "
-        "module:function. By default entropy, and bleu if there are references.",
+        "module:function. By default entropy, and bleu if there are references; "
+        "under a constraint, probability.",
     )
     against: str | None = option(None, str, "The second model of kl: a hub name or a folder.")
     samples: str | None = option(None, str, "A file from `cpsbs sample`, in place of a model.")
