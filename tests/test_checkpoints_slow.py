@@ -19,6 +19,7 @@ def assert_sound(sample, method, k):
         assert len({tuple(h.tokens) for h in found}) == len(found)
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("method", METHODS)
 def test_wide_beams_at_extreme_temperatures(method):
     for temperature in (0.01, 0.3, 2.0):
@@ -41,6 +42,7 @@ def test_every_method_on_decoder_only_models(name, method):
         np.testing.assert_allclose([h.log_prob for h in sample.hypotheses], forced, atol=2e-3)
 
 
+@pytest.mark.optimised
 def test_two_token_entropy_against_the_exact_sum():
     model, sources = load(T5S[0]), column(T5S[0], "source")[:1]
     prompt = jax.tree.map(lambda leaf: leaf[0], model.prompts(sources))
@@ -70,6 +72,7 @@ def test_two_token_entropy_against_the_exact_sum():
         assert abs(record.estimate - exact) < 4 * record.std_error
 
 
+@pytest.mark.optimised
 def test_thirty_steps_of_minimum_risk_raise_expected_bleu(cpsbs, tmp_path):
     sources, targets = column(T5S[0], "source"), column(T5S[0], "target")
     (tmp_path / "src").write_text("\n".join(sources), encoding="utf-8")
