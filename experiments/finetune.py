@@ -17,7 +17,7 @@ from experiments.settings import Settings
 from experiments.tables import grid, mean_band, where
 
 _TRAINING_PAIRS = 8
-_BEAM = {"method": "beam", "k": 4, "length_penalty": 1.0}
+_BEAM: Row = {"method": "beam", "k": 4, "length_penalty": 1.0}
 # The experiment's own names for a loss with options.
 _VARIANTS = {"minimum_risk_ancestral": {"loss": "minimum_risk", "method": "ancestral"}}
 
@@ -78,7 +78,7 @@ def summarise(lab: Lab, records: list[Row]) -> list[Row]:
     """Intervals are over the sentences; that of a gain pairs each with its value before."""
     rows, before = [], records[0]
     for record, part in itertools.product(records, ("held_out", "training")):
-        row = {name: record[name] for name in ("loss", "learning_rate", "steps") if name in record}
+        row: Row = {n: record[n] for n in ("loss", "learning_rate", "steps") if n in record}
         row |= {"pairs": part} | mean_band("bleu", record[part])
         row |= mean_band("gain", np.subtract(record[part], before[part]))
         # A run that version 0.1 began has no texts.
