@@ -74,8 +74,7 @@ def test_two_token_entropy_against_the_exact_sum():
 
 @pytest.mark.optimised
 def test_thirty_steps_of_minimum_risk_raise_expected_bleu(cpsbs, tmp_path):
-    # The last pair is twice as long, and every other would be padded to it.
-    sources, targets = column(T5S[0], "source")[:3], column(T5S[0], "target")[:3]
+    sources, targets = column(T5S[0], "source"), column(T5S[0], "target")
     (tmp_path / "src").write_text("\n".join(sources), encoding="utf-8")
     (tmp_path / "ref").write_text("\n".join(targets), encoding="utf-8")
     assert cpsbs("train", "--input=src", "--references=ref", "--steps=30", "--output=run")[0] == 0
