@@ -71,7 +71,7 @@ def run(
         pools = match_references(enumerate(sources, 1), others)
         search = None
         if width := beam.beam_candidates:
-            search = sampling.beside("beam", lambda given: search_options(given, width))
+            search = sampling.beside("beam", search_options(sampling.options, width))
         job = Deciding(sampling, pools, deciding, sampling.warnings, search)
         lines = [*writing.numbered(sources)]
     writing.write(this, job, Decision, lines, best.add, table=best.leaves_room_for_table)

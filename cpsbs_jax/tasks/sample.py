@@ -1,6 +1,6 @@
 """From sources to samples."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -29,21 +29,19 @@ class Sampling:
         self.inputs = model.encode_sources(sources, options.max_new_tokens)
         self._runner = model.runner(self.inputs, options)
         self._batch = self._runner.batch(self._strategy.k, options.repeats)
-        self._model, self._options, self._given = model, options, sources
+        self._model, self.options, self._given = model, options, sources
         self._sources = list(map(model.source_text, sources))
         self._messages = [as_messages(source) or [] for source in sources]
         self.warnings = source_warnings(model, sources, self.inputs)
         self.warnings += choice_warnings(model, sources, options)
         self.records_per_input = options.repeats
 
-    def beside(
-        self, method: Method, change: Callable[[SampleOptions], SampleOptions]
-    ) -> "Sampling":
-        """A job on the same model and sources, with another method and changed options."""
-        return Sampling(self._model, self._given, method, change(self._options))
+    def beside(self, method: Method, options: SampleOptions) -> "Sampling":
+        """Another job on the same model and sources."""
+        return Sampling(self._model, self._given, method, options)
 
     def __call__(self, skip: int = 0) -> Iterator[list[Sample]]:
-        runner, k, repeats = self._runner, self._strategy.k, self._options.repeats
+        runner, k, repeats = self._runner, self._strategy.k, self.options.repeats
         pieces = runner.pieces(k, repeats, self._batch)
         for window in runner.windows(k, repeats, skip):
             # Records come line by line, so a line in several pieces is run alone.
@@ -55,7 +53,7 @@ class Sampling:
                         yield self._records(line, runs, results.get(line))
 
     def _request(self, line: int, runs: range) -> Request:
-        options, source, table = self._options, self.inputs[line - 1], None
+        options, source, table = self.options, self.inputs[line - 1], None
         if options.length_model is not None and source:
             table = options.length_model.log_probs(len(source), options.max_new_tokens)
             table = np.tile(table, (len(runs), 1))
@@ -65,11 +63,11 @@ class Sampling:
         source = self._sources[line - 1]
         if beams is None:
             return [Sample(line, repeat, source, self._method, []) for repeat in runs]
-        outputs = Outputs(self._model, self._options.stops, beams)
+        outputs = Outputs(self._model, self.options.stops, beams)
         dropped, weights = beams.report.get("dropped_mass"), beams.log_weight
-        constraint, scored = self._options.constraint, isinstance(self._strategy, ScoredBeam)
+        constraint, scored = self.options.constraint, isinstance(self._strategy, ScoredBeam)
         records = []
-        for i, hypotheses in enumerate(outputs.hypotheses(scored, bool(self._options.potential))):
+        for i, hypotheses in enumerate(outputs.hypotheses(scored, bool(self.options.potential))):
             sums_to_one = weights is not None and not constraint
             warnings = {
                 "unusable_weights": sums_to_one and weights_are_unusable(np.asarray(weights)[[i]]),
