@@ -76,7 +76,7 @@ def test_mypy_sees_every_public_name_and_option(tmp_path):
         'type is "Any"' not in report
         and report.count("Revealed type") == len(cpsbs_jax.__all__) + 1
     )
-    assert report.count("error:") == 2 and '"temprature"' in report and 'Argument "k"' in report
+    assert report.count(": error: ") == 2 and '"temprature"' in report and 'Argument "k"' in report
 
 
 @pytest.mark.parametrize("method", METHODS)
