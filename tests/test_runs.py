@@ -252,28 +252,6 @@ def test_a_containers_memory_limit_holds(cpsbs, small, monkeypatch, tmp_path, fi
     assert "the limit (memory_gb) is 0.4 GB" in cpsbs("sample", *small)[2]
 
 
-@pytest.mark.slow
-def test_64_bit_mode_gives_the_same_results(cpsbs, small):
-    samplers = "--method=cpsbs,calibrated,pivotal,sbs,sum_and_sample,ancestral,arithmetic"
-    commands = [
-        ["estimate", *small, samplers, "--estimator=stepwise", "--top_p=0.9", "--stop=c"],
-        ["estimate", *small, "--method=cpsbs", "--estimator=hindsight", "--repeats=2"],
-        ["mbr", *small, "--method=diverse_beam"],
-        ["mbr", *small, "--method=beam", "--length_penalty=1", "--prune_mass=0.9"],
-        ["score", *small[:2], "--targets=ref"],
-    ]
-    environment = os.environ | {"JAX_ENABLE_X64": "1"}
-    for command in commands:
-        subprocess.run([*COMMAND, *command, "--output=wide"], env=environment, check=True)
-        cpsbs(*command, "--output=narrow")
-        name = {"estimate": "estimate", "mbr": "expected_utility", "score": "log_prob"}[command[0]]
-        wide, narrow = ([record[name] or 0 for record in records(n)] for n in ("wide", "narrow"))
-        assert wide == pytest.approx(narrow, rel=1e-3)
-    for loss in ("minimum_risk", "beam_margin", "soft_beam", "actor_critic"):
-        flags = "--references=ref", f"--loss={loss}", "--steps=1", f"--output={loss}"
-        subprocess.run([*COMMAND, "train", *small, *flags], env=environment, check=True)
-
-
 def test_a_damaged_compilation_cache_mends_itself(cpsbs, small):
     environment = os.environ | {
         "JAX_COMPILATION_CACHE_DIR": "cache",

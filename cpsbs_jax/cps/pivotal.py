@@ -30,7 +30,8 @@ def round_in_order(key: Array, expected: Array) -> Array:
         held = jnp.where(filled, loser, winner), share + fraction - filled
         return held, jnp.where(filled, winner, expected.size)
 
-    units = jnp.arange(expected.size), expected - whole, uniform(key, expected.shape)
+    numbers = jnp.arange(expected.size, dtype=jnp.int32)
+    units = numbers, expected - whole, uniform(key, expected.shape)
     (holder, share), winners = lax.scan(
         duel, (jnp.int32(0), jnp.float32(0)), units, unroll=tuning().scan_unroll
     )

@@ -31,7 +31,7 @@ def round_by_group(key: Array, expected: Array, group: Array, label: Array, grou
 
     units = fraction, jnp.diff(group, prepend=-1) != 0
     start, end = lax.scan(lay, jnp.float32(0), units, unroll=tuning().scan_unroll)[1]
-    last = jnp.zeros(groups, jnp.int32).at[group].max(jnp.arange(group.size))
+    last = jnp.zeros(groups, jnp.int32).at[group].max(jnp.arange(group.size, dtype=jnp.int32))
     total = end[last]
     spare = total % 1
     rounded_up = round_in_order(total_key, spare) > 0

@@ -69,7 +69,8 @@ def distinct_chances(power_sums: Array, k: int) -> Array:
 
 def polynomial(log_sum: Array, distinct: Array) -> tuple[Array, Array]:
     """The tail's row of the table, e_j = s^j·g_j/j! [k+1], over its peak, and the peak's log."""
-    ratios = jnp.maximum(log_sum, -1e4) - jnp.log(jnp.arange(1.0, distinct.size))
+    counts = jnp.arange(1, distinct.size, dtype=distinct.dtype)
+    ratios = jnp.maximum(log_sum, -1e4) - jnp.log(counts)
     # Summing outwards from the peak keeps the logarithms small where the mass is.
     rising, falling = jnp.where(ratios > 0, ratios, 0), jnp.where(ratios > 0, 0, ratios)
     below = jnp.pad(lax.cumsum(rising, reverse=True), (0, 1))

@@ -20,10 +20,11 @@ def stepped_logits(decoder: Decoder, params: PyTree, inputs: PyTree, tokens: Arr
         def step(cache: Any, item: tuple[Array, Array]) -> tuple[Any, Array]:
             return decoder.step(params, shared, cache, *item)
 
-        later = lax.scan(step, cache, (tokens[:-1], jnp.arange(steps - 1)))[1]
+        later = lax.scan(step, cache, (tokens[:-1], jnp.arange(steps - 1, dtype=jnp.int32)))[1]
         return jnp.concatenate([first[None], later])
 
-    return jax.vmap(one)(tokens)
+    # In 64-bit mode a caller's ids are int64, and a decoder is written for those of `decode`.
+    return jax.vmap(one)(tokens.astype(jnp.int32))
 
 
 def forced_logits(decoder: Decoder, params: PyTree, inputs: PyTree, tokens: Array) -> Array:

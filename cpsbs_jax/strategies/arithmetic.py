@@ -27,7 +27,8 @@ class Arithmetic(Ancestral):
     """
 
     def init(self, key: Array) -> _Codes:
-        return _Codes((jnp.arange(self.k) + uniform(key)) / self.k, jnp.ones(self.k))
+        position = (jnp.arange(self.k) + uniform(key)) / self.k
+        return _Codes(position, jnp.ones_like(position))
 
     def select(
         self, key: Array, state: _Codes, hypotheses: Hypotheses, log_probs: Array

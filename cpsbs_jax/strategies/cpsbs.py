@@ -115,9 +115,8 @@ class Hindsight(CPSBS):
         log_inclusion = designs.log_inclusion_at(design, forced[None], tilted[None])[0]
         log_inclusion = jnp.where(log_weights[forced] > -jnp.inf, log_inclusion, -jnp.inf)
         index = draw(key, designs.build(log_weights.at[forced].set(jnp.inf), self.k))
-        state = _Forced(
-            state.tokens, jnp.argmax(index == forced), state.log_inclusion + log_inclusion
-        )
+        slot = jnp.argmax(index == forced).astype(jnp.int32)
+        state = _Forced(state.tokens, slot, state.log_inclusion + log_inclusion)
         return choose(index, log_probs, jnp.zeros(self.k)), state
 
     def report(self, state: _Forced) -> dict[str, Array]:

@@ -21,7 +21,7 @@ class SumAndSample(Strategy):
         self, key: Array, state: PyTree, hypotheses: Hypotheses, log_probs: Array
     ) -> tuple[Choice, PyTree]:
         log_sizes = flatten(hypotheses.log_weight, log_probs)
-        scores, index = jnp.zeros(0), jnp.zeros(0, jnp.int32)
+        scores, index = jnp.zeros(0, jnp.float32), jnp.zeros(0, jnp.int32)
         if self.k > 1:
             scores, index = largest(log_sizes[: -log_probs.shape[1]], self.k - 1)
         outside = log_sizes.at[index].set(-jnp.inf)

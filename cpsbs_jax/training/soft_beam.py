@@ -73,7 +73,7 @@ class SoftBeam:
             return _Beam(cache, logits, *figures), None
 
         first = jax.tree.map(lambda leaf: jnp.stack([leaf] * self.k), (cache, logits))
-        zero = jnp.zeros(self.k)
+        zero = jnp.zeros(self.k, jnp.float32)
         beam = _Beam(first[0], first[1], zero.at[1:].set(_NEVER), zero + 1, zero, zero)
         beam = lax.scan(jax.checkpoint(step), beam, jnp.arange(reference.size))[0]
         return _mix(jax.nn.softmax(beam.score / self.temperature), beam.cost)
