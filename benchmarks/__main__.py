@@ -26,6 +26,7 @@ BENCHMARKS = {
     "selection": parts.selection,
     "utilities": parts.utilities,
     "scaling": commands.scaling,
+    "mbr": commands.mbr,
     "memory": memory.run,
     "tuning": tuning.run,
     "efficiency": efficiency.run,

@@ -1,10 +1,12 @@
-"""The whole command: start-up, and growth with the input."""
+"""The whole command: start-up, growth with the input, and the tuned minimum Bayes risk."""
 
 import tempfile
 from pathlib import Path
 
 from benchmarks.measuring import Row, command
 from benchmarks.settings import Settings
+
+_MBR_FLAGS = Path(__file__).parent.parent / "examples" / "mbr.flags"
 
 
 def scaling(settings: Settings) -> list[Row]:
@@ -18,6 +20,20 @@ def scaling(settings: Settings) -> list[Row]:
                 used = command(*job, JAX_COMPILATION_CACHE_DIR=f"{scratch}/cache")
                 rows.append({"lines": len(lines), "run": run} | used)
     return rows
+
+
+def mbr(settings: Settings) -> list[Row]:
+    """`examples/mbr.flags` on 40 lines, from start to exit, with nothing compiled yet."""
+    texts = settings.sentences(40)
+    with tempfile.TemporaryDirectory() as scratch:
+        used = command(
+            "mbr",
+            f"--flagfile={_MBR_FLAGS}",
+            f"--model={settings.model}",
+            write_input(scratch, "input", texts),
+            JAX_COMPILATION_CACHE_DIR=f"{scratch}/cache",
+        )
+    return [{"lines": len(texts), "s/sentence": used["seconds"] / len(texts)} | used]
 
 
 def write_input(folder: str, flag: str, lines: list[str]) -> str:
