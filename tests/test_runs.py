@@ -1,6 +1,7 @@
 """Runs that are doubled, killed, resumed, large, or given what they cannot use."""
 
 import dataclasses
+import gc
 import gzip
 import json
 import os
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 
 import cpsbs_jax
+from cpsbs_jax.backends.flax.runner import FlaxRunner
 from tests.support import COMMAND, records
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -213,6 +215,31 @@ def test_memory_does_not_grow_with_the_repeats(cpsbs, small):
     fewer, more = (peak_bytes(lambda n=n: sample(n)) for n in (8192, 24_576))
     assert more < 1.5 * fewer
     assert [record["repeat"] for record in records("out")] == list(range(24_576))
+
+
+@pytest.mark.parametrize(
+    ("call", "options"),
+    [
+        ("sample", {"k": 3}),
+        ("estimate", {"k": 3, "method": ["pivotal", "cpsbs"]}),
+        ("estimate", {"k": 3, "method": "cpsbs", "estimator": "hindsight", "repeats": 2}),
+        ("estimate", {"budget": 8, "references": ["b c"], "metric": "bleu"}),
+        ("estimate", {"budget": 8, "target_error": 1.0}),
+        ("answers", {"budget": 8}),
+    ],
+)
+def test_a_call_frees_its_cache_without_the_garbage_collector(tiny_model, call, options):
+    def runners():
+        return [each for each in gc.get_objects() if type(each) is FlaxRunner]
+
+    gc.collect()
+    before = runners()
+    gc.disable()
+    try:
+        getattr(cpsbs_jax, call)(model=tiny_model, sources=["a b c"], max_new_tokens=4, **options)
+        assert runners() == before
+    finally:
+        gc.enable()
 
 
 def test_the_memory_of_mbr_grows_linearly(cpsbs):

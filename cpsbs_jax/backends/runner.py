@@ -1,7 +1,6 @@
 """The protocol of a back end: run this strategy on these inputs; score these tokens."""
 
 import abc
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
@@ -51,7 +50,15 @@ class Runner(abc.ABC):
     def __init__(self, model: Model, inputs: Sequence[Encoded], options: Options):
         self.model, self.inputs, self.options = model, inputs, options
         self.target = decoding_target(model, options)
-        self.batch = functools.cache(self._plan)
+        # A cache around the bound method would be a cycle, and keep the attention cache's
+        # gigabytes alive after a call, until the garbage collector next came by.
+        self._batches: dict[tuple[int, int], Batch] = {}
+
+    def batch(self, k: int, runs: int) -> Batch:
+        """`_plan`, worked out once for each size."""
+        if (k, runs) not in self._batches:
+            self._batches[k, runs] = self._plan(k, runs)
+        return self._batches[k, runs]
 
     @abc.abstractmethod
     def _plan(self, k: int, runs: int) -> Batch:
