@@ -6,6 +6,7 @@ import jax
 import pytest
 
 import cpsbs_jax
+from cpsbs_jax.backends import programs
 from cpsbs_jax.cli import main, process
 from experiments import tiny
 from tests.engines import engine  # noqa: F401
@@ -35,6 +36,7 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
+    programs.make_room()  # Many tests compile with no text-level call to do this.
     if compiles_quickly(item.config):
         jax.config.update(
             "jax_disable_most_optimizations", not item.get_closest_marker("optimised")

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import jax
 import numpy as np
 
+from cpsbs_jax.backends import programs
 from cpsbs_jax.backends.memory import Batch
 from cpsbs_jax.backends.model import Encoded, Model
 from cpsbs_jax.backends.target import decoding_target
@@ -94,6 +95,7 @@ class Runner(abc.ABC):
         per_token: PerToken | None = None,
     ) -> dict[int, Beams]:
         """Each non-blank line's runs, as NumPy arrays [runs, ...]. Streams are independent."""
+        programs.make_room()
         steps = self.options.max_new_tokens
         rules = Rules(strategy, self.target, self.model.eos_ids, steps, per_token)
         requests = [request for request in requests if self.inputs[request.line - 1]]

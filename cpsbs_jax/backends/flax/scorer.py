@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import jax
 from jax import Array
 
-from cpsbs_jax.backends import memory
+from cpsbs_jax.backends import memory, programs
 from cpsbs_jax.backends.flax.padding import pad, padded_length
 from cpsbs_jax.backends.model import Pair
 from cpsbs_jax.backends.target import plain_target
@@ -37,6 +37,7 @@ class FlaxScorer:
         self._common = sharding.place((model.params, plain_target(options)), EVERYWHERE)
 
     def score(self, members: Sequence[int]) -> dict[int, tuple[float, float]]:
+        programs.make_room()
         scores: dict[int, tuple[float, float]] = {}
         for length in sorted(set(map(self._length, members))):
             alike, size = [i for i in members if self._length(i) == length], self._batch(length)

@@ -1,0 +1,43 @@
+"""A long session stays under Linux's limit on memory mappings."""
+
+import gc
+import sys
+
+import jax
+import pytest
+
+import cpsbs_jax
+from cpsbs_jax.backends import programs
+
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's"),
+    pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU's kernels are mapped"),
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+]
+
+
+def sample(model, k):
+    (found,) = cpsbs_jax.sample(model, ["a b c"], method="ancestral", k=k, max_new_tokens=3)
+    return found.hypotheses
+
+
+@pytest.mark.parametrize(
+    "call",
+    [lambda model: sample(model, 2), lambda model: cpsbs_jax.score(model, ["a b"], ["c d"])],
+    ids=["sample", "score"],
+)
+def test_old_programs_are_dropped_only_near_the_limit(tiny_model, tmp_path, monkeypatch, call):
+    limit = tmp_path / "limit"
+    monkeypatch.setattr(programs, "_LIMIT", limit)
+    limit.write_text("1000000\n")
+    jax.clear_caches()
+    gc.collect()  # so that no earlier test's program goes while we count
+    expected = call(tiny_model)
+    sample(tiny_model, 3)
+    held = programs.kernels()
+    call(tiny_model)
+    assert programs.kernels() == held
+
+    limit.write_text(f"{5 * held}\n")
+    assert call(tiny_model) == expected
+    assert programs.kernels() < held
