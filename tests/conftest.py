@@ -9,16 +9,26 @@ import cpsbs_jax
 from cpsbs_jax.backends import programs
 from cpsbs_jax.cli import main, process
 from experiments import tiny
-from tests.engines import engine  # noqa: F401
+from tests.engines import engine, engine_name  # noqa: F401
+
+QUICK_FLAGS = (
+    "--xla_backend_optimization_level=1",
+    "--xla_backend_extra_options="
+    "xla_cpu_disable_loop_unrolling,xla_cpu_disable_slp_vectorizer,xla_cpu_optimize_for_size",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_opt_preset=FAST_COMPILE",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_cpu_use_fusion_emitters=false",
+)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--quick-compile", action="store_true", help="On jax 0.10, optimise less.")
+    parser.addoption("--quick-compile", action="store_true", help="On jax 0.10.2, optimise less.")
 
 
 def compiles_quickly(config):
-    # XLA aborts on a flag that it does not know, and later versions lack the emitters' one.
-    return config.getoption("quick_compile") and jax.__version_info__ < (0, 11)
+    # XLA aborts on a flag that it does not know, and its flags change from version to version.
+    return config.getoption("quick_compile") and (0, 10, 2) <= jax.__version_info__ < (0, 11)
 
 
 def pytest_configure(config):
@@ -27,11 +37,14 @@ def pytest_configure(config):
     cache = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(config.cache.mkdir("jax")))
     jax.config.update("jax_compilation_cache_dir", cache)
     jax.config.update("jax_traceback_in_locations_limit", 0)
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        # The workers fill the cores, so a second thread of XLA's or PyTorch's would only spin.
+        os.environ.setdefault("PJRT_NPROC", "1")
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     if compiles_quickly(config):
         # Tracing makes many objects that live on, and the collector would scan them over and over.
         gc.set_threshold(200_000, 50, 100)
-        flags = "--xla_backend_optimization_level=1 --xla_cpu_use_fusion_emitters=false"
-        os.environ.setdefault("XLA_FLAGS", flags)
+        os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_FLAGS))
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For subprocesses.
 
 

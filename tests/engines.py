@@ -61,15 +61,23 @@ ENGINES = {
 }
 
 
+# These tests share programs and run them many times, so all of them take the optimised ones.
 @pytest.fixture(
+    scope="module",
     params=[
-        "decode",
-        pytest.param("steps", marks=pytest.mark.slow),
-        pytest.param("accelerator", marks=pytest.mark.slow),
-        pytest.param("transformers", marks=pytest.mark.torch),
-    ]
+        pytest.param("decode", marks=pytest.mark.optimised),
+        pytest.param("steps", marks=[pytest.mark.optimised, pytest.mark.slow]),
+        pytest.param("accelerator", marks=[pytest.mark.optimised, pytest.mark.slow]),
+        pytest.param("transformers", marks=[pytest.mark.optimised, pytest.mark.torch]),
+    ],
 )
-def engine(request, monkeypatch):
-    """Makes `toys.run` use each engine in turn."""
-    monkeypatch.setattr("tests.toys.decode", ENGINES[request.param])
+def engine_name(request):
+    """Its scope runs one engine's tests together, while their compiled programs are still held."""
     return request.param
+
+
+@pytest.fixture
+def engine(engine_name, monkeypatch):
+    """Makes `toys.run` use each engine in turn."""
+    monkeypatch.setattr("tests.toys.decode", ENGINES[engine_name])
+    return engine_name

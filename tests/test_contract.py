@@ -23,7 +23,6 @@ def sampler(request, engine):
 
 @pytest.mark.parametrize("temperature", [0.01, 0.3, 2.0])
 @pytest.mark.core
-@pytest.mark.optimised
 def test_results_are_whole_sequences_with_their_own_log_probs(strategy, temperature):
     beams = run(strategy, temperature=temperature)
     exact, untempered = TOY.enumerate(PARAMS, temperature), TOY.enumerate(PARAMS)
@@ -121,7 +120,6 @@ def test_k_of_one_inside_the_users_jit_and_vmap(name):
 
 @pytest.mark.parametrize("temperature", [0.4, 2.0], ids=["peaked", "flat"])
 @pytest.mark.core
-@pytest.mark.optimised
 def test_ht_and_stepwise_estimates_are_unbiased(sampler, temperature):
     beams, exact = run(sampler, temperature=temperature), TOY.enumerate(PARAMS, temperature)
     log_prob, length = np.array(list(exact.values())), np.array(list(map(len, exact)))
@@ -136,7 +134,6 @@ def test_ht_and_stepwise_estimates_are_unbiased(sampler, temperature):
     assert_mean(beams.stepwise, truth)
 
 
-@pytest.mark.optimised
 def test_long_sequences_at_low_temperatures(sampler):
     logits = np.random.default_rng(1).normal(size=(201, 3, 3)).astype(np.float32)
     logits[..., 0] = -np.inf

@@ -98,7 +98,6 @@ def test_hindsight_runs_follow_identity_15(temperature, engine):
     assert chi_square_p(final_sets(beams), chances_of_sets(runs)) > LEVEL
 
 
-@pytest.mark.optimised
 def test_hindsight_with_its_forced_item_in_the_tail(engine):
     log_probs = np.asarray(jax.nn.log_softmax(WIDE_PARAMS[0]), np.float64)
     forced, log_weights = int(log_probs.argmin()), log_probs - np.log1p(-np.exp(log_probs))
@@ -115,7 +114,6 @@ def test_hindsight_with_its_forced_item_in_the_tail(engine):
 
 
 @pytest.mark.parametrize("weight_temperature", [0.5, 2.0])
-@pytest.mark.optimised
 def test_the_loops_inclusion_is_exact_for_likely_and_unlikely_tokens(weight_temperature, engine):
     p = np.concatenate([[0.3, 0.1, 0.03, 0.0157, 0.0155], np.linspace(1, 2, 145)])
     p[5:] *= (1 - p[:5].sum()) / p[5:].sum()
@@ -128,7 +126,6 @@ def test_the_loops_inclusion_is_exact_for_likely_and_unlikely_tokens(weight_temp
 
 
 @pytest.mark.parametrize("method", ["cpsbs", "calibrated", "pivotal"])
-@pytest.mark.optimised
 def test_weights_are_unbiased_with_most_mass_in_the_tail(method, engine):
     log_probs = WIDE.enumerate(WIDE_PARAMS)
     p, tokens = np.exp(list(log_probs.values())), exact.padded(list(log_probs), 2)
