@@ -15,8 +15,9 @@ demo: $(VENV)/.installed
 test: $(VENV)/.tools
 	$(PYTEST) -n auto --maxprocesses=4 --dist=loadfile --quick-compile $(ARGS)
 
+# In the files' own order: sorted by their count of tests, the real checkpoints would start last.
 test-all: $(VENV)/.torch
-	$(PYTEST) -n 2 --dist=loadfile --quick-compile -m '' $(ARGS)
+	$(PYTEST) -n 2 --dist=loadfile --no-loadscope-reorder --quick-compile -m '' $(ARGS)
 
 test-slow: $(VENV)/.tools
 	$(PYTEST) -m slow $(ARGS)

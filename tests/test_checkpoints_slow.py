@@ -1,11 +1,15 @@
 """Every method on the real checkpoints. It takes minutes, so `make test` leaves it out."""
 
+import os
+import subprocess
+
 import jax
 import numpy as np
 import pytest
 
 import cpsbs_jax
 from cpsbs_jax.strategies.named import METHODS
+from tests.support import COMMAND
 from tests.test_checkpoints import CAUSAL, T5S, column, load
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -73,16 +77,20 @@ def test_two_token_entropy_against_the_exact_sum():
 
 
 @pytest.mark.optimised
-def test_thirty_steps_of_minimum_risk_raise_expected_bleu(cpsbs, tmp_path):
-    sources, targets = column(T5S[0], "source"), column(T5S[0], "target")
+def test_thirty_steps_of_minimum_risk_raise_expected_bleu(tmp_path):
+    # The fourth pair is long, and every step would be padded to its length.
+    sources, targets = column(T5S[0], "source")[:3], column(T5S[0], "target")[:3]
     (tmp_path / "src").write_text("\n".join(sources), encoding="utf-8")
     (tmp_path / "ref").write_text("\n".join(targets), encoding="utf-8")
-    assert cpsbs("train", "--input=src", "--references=ref", "--steps=30", "--output=run")[0] == 0
+    # A process of its own has the compiler's defaults, which pay over so many steps.
+    defaults = os.environ | {"XLA_FLAGS": "", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    flags = "--input=src", "--references=ref", "--steps=30", "--output=run"
+    subprocess.run([*COMMAND, "train", *flags], cwd=tmp_path, env=defaults, check=True)
     before, after = (
         cpsbs_jax.corpus_means(
             cpsbs_jax.estimate(model, sources, targets, metric="bleu", repeats=5)
         )[0]
-        for model in (load(T5S[0]), cpsbs_jax.load("run"))
+        for model in (load(T5S[0]), cpsbs_jax.load(tmp_path / "run"))
     )
     print(before, after)
     assert after.interval[0] > before.interval[1] + 1

@@ -5,12 +5,14 @@ import json
 import re
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import jsonschema
 import numpy as np
 import pytest
 
 import cpsbs_jax
+from cpsbs_jax.search.scoring import forced_logits
 from cpsbs_jax.targets.constraints import schema
 from tests.enumerable import Enumerable, coverage
 from tests.support import assert_mean, records
@@ -256,6 +258,16 @@ def test_refusals(cpsbs, causal, flags, cause):
     assert status and cause in err and err.count("\n") == 1
 
 
+def total_probability(model, prompt, sequences):
+    """Sequences that differ only in their last token share one teacher-forced pass."""
+    starts, steps = sorted({tuple(y[:-1]) for y in sequences}), max(map(len, sequences))
+    tokens = np.array([[*start, *[0] * steps][:steps] for start in starts])
+    inputs = jax.tree.map(lambda leaf: leaf[0], model.prompts([prompt]))
+    logits = jax.jit(forced_logits, static_argnums=0)(model.decoder, model.params, inputs, tokens)
+    after = dict(zip(starts, np.asarray(jax.nn.log_softmax(logits)), strict=True))
+    return sum(np.exp(after[tuple(y[:-1])][range(len(y)), y].sum(dtype=float)) for y in sequences)
+
+
 @pytest.mark.slow
 def test_a_real_checkpoint_against_the_sum_over_all_spellings():
     model, texts = cpsbs_jax.load("distilbert/distilgpt2"), [" Monday", " Friday", " café"]
@@ -271,8 +283,7 @@ def test_a_real_checkpoint_against_the_sum_over_all_spellings():
     every = [tokens for text in texts for tokens in spellings_of(f"{text}!".encode())]
     every += [[*y[:-1], *model.eos_ids] for y in every if y[-1] == ids[b"!"]]
     prompt = "See you on"
-    scores = cpsbs_jax.score(model, [prompt] * len(every), every, end_token=False)
-    exact = np.exp([score.log_prob for score in scores]).sum()
+    exact = total_probability(model, prompt, every)
     options = {"choices": texts, "stop": "!", "max_new_tokens": 10}
     (found,) = cpsbs_jax.estimate(model, [prompt], budget=64, **options)
     assert found.estimate == pytest.approx(exact, rel=0.01)
