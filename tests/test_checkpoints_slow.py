@@ -82,7 +82,7 @@ def test_thirty_steps_of_minimum_risk_raise_expected_bleu(tmp_path):
     sources, targets = column(T5S[0], "source")[:3], column(T5S[0], "target")[:3]
     (tmp_path / "src").write_text("\n".join(sources), encoding="utf-8")
     (tmp_path / "ref").write_text("\n".join(targets), encoding="utf-8")
-    # A process of its own has the compiler's defaults, which pay over so many steps.
+    # Full optimisation pays over so many steps, and XLA reads its flags once in a process.
     defaults = os.environ | {"XLA_FLAGS": "", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
     flags = "--input=src", "--references=ref", "--steps=30", "--output=run"
     subprocess.run([*COMMAND, "train", *flags], cwd=tmp_path, env=defaults, check=True)

@@ -14,6 +14,7 @@ import pytest
 import cpsbs_jax
 from cpsbs_jax.search.scoring import forced_logits
 from cpsbs_jax.targets.constraints import schema
+from experiments.exact import padded
 from tests.enumerable import Enumerable, coverage
 from tests.support import assert_mean, records
 from tests.vocabularies import write_causal
@@ -261,7 +262,7 @@ def test_refusals(cpsbs, causal, flags, cause):
 def total_probability(model, prompt, sequences):
     """Sequences that differ only in their last token share one teacher-forced pass."""
     starts, steps = sorted({tuple(y[:-1]) for y in sequences}), max(map(len, sequences))
-    tokens = np.array([[*start, *[0] * steps][:steps] for start in starts])
+    tokens = padded(starts, steps)
     inputs = jax.tree.map(lambda leaf: leaf[0], model.prompts([prompt]))
     logits = jax.jit(forced_logits, static_argnums=0)(model.decoder, model.params, inputs, tokens)
     after = dict(zip(starts, np.asarray(jax.nn.log_softmax(logits)), strict=True))
