@@ -6,7 +6,7 @@ PYTEST = $(VENV)/bin/python -m pytest -q
 # Lets you choose PyTorch's build, as in TORCH=torch==2.13.0.
 TORCH ?= torch
 
-.PHONY: accelerator demo docs test test-all test-slow lint
+.PHONY: accelerator demo docs h100 test test-all test-slow lint
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/cpsbs estimate --input=examples/demo.en --references=examples/demo.fr \
@@ -23,8 +23,15 @@ test-slow: $(VENV)/.tools
 	$(PYTEST) -m slow $(ARGS)
 
 # Installs nothing: it runs in the environment that has your device's JAX, and '.[test]'.
+# With CHECKPOINT=FOLDER, it also runs the demo's estimate on that model.
 accelerator:
-	$(PYTHON) -m benchmarks.accelerator
+	$(PYTHON) -m benchmarks.accelerator $(if $(CHECKPOINT),--checkpoint='$(CHECKPOINT)')
+
+# Needs no GPU, but CUDA's ptxas on the PATH. The plugin stays in a folder that JAX does not search.
+h100: $(VENV)/.installed
+	$(VENV)/bin/python -m pip install -q --upgrade --no-deps --target $(VENV)/cuda \
+		jax-cuda13-pjrt==$$($(VENV)/bin/python -c 'import jaxlib; print(jaxlib.__version__)')
+	CUDA_PJRT=$(VENV)/cuda $(VENV)/bin/python -m benchmarks --benchmark=h100 $(ARGS)
 
 docs: $(VENV)/.installed
 	$(VENV)/bin/python -m pip install -q --no-compile -e '.[docs]'

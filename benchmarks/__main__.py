@@ -10,6 +10,8 @@ from benchmarks import (
     constrained,
     decoding,
     efficiency,
+    h100,
+    lengths,
     memory,
     parts,
     profile,
@@ -23,6 +25,9 @@ from cpsbs_jax.cli import flags, process
 BENCHMARKS = {
     "decoding": decoding.run,
     "profile": profile.run,
+    "h100": h100.run,
+    "shared_start": lengths.shared_start,
+    "generous_limit": lengths.generous_limit,
     "selection": parts.selection,
     "utilities": parts.utilities,
     "scaling": commands.scaling,

@@ -1,5 +1,9 @@
-"""python -m benchmarks.accelerator: checks and times whatever device is there, with no network."""
+"""python -m benchmarks.accelerator [--checkpoint=FOLDER]
 
+Checks and times whatever device is there, with no network.
+"""
+
+import dataclasses
 import functools
 import json
 import os
@@ -7,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -15,37 +20,52 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.measuring import Row, fastest, hardware, in_fresh_process, markdown
+import cpsbs_jax
+from benchmarks import generate
+from benchmarks.measuring import Row, fastest, hardware, in_fresh_process, markdown, timed
+from benchmarks.shapes import T5_SMALL as MODEL
 from benchmarks.store import RESULTS
 from cpsbs_jax import Target, decode, strategies
-from cpsbs_jax.cli import process
+from cpsbs_jax.backends.loading import DEFAULT_PREFIX
+from cpsbs_jax.checked import Checked, option
+from cpsbs_jax.cli import flags, process
 from cpsbs_jax.estimators.error_bars import ROUNDING
-from cpsbs_jax.models.layers import Shape
-from cpsbs_jax.models.transformer import Prompt, Transformer
+from cpsbs_jax.models.transformer import Prompt
+from cpsbs_jax.text.lines import read_parallel
 from cpsbs_jax.types import PyTree
 
 # Each sampler against exact enumeration, and each family against transformers' stored figures.
 _CHECKS = (
     *("tests/test_contract.py", "tests/test_models.py", "tests/test_accelerators.py", "-k"),
-    "estimates_are_unbiased or (match_transformers and stepped) or history_is_read",
+    "estimates_are_unbiased or (match_transformers and stepped) or teacher_forcing_gives",
 )
-# t5-small's shapes, with no end token.
-MODEL = Transformer(Shape(512, 8, 8, 64, 2048), 32128, 6, (), "relative", encoder_layers=6)
 _METHODS = {"beam": strategies.BeamSearch, "cpsbs": strategies.CPSBS, "pivotal": strategies.Pivotal}
 _KS, _STEPS, _SOURCE = (10, 50), 32, 32
 _CPU_ROWS, _ACCELERATOR_ROWS = 100, 2000
 
 
-def main() -> None:
+@dataclasses.dataclass(frozen=True)
+class Flags(Checked):
+    checkpoint: str | None = option(None, str, "A model's folder, to run the demo's estimate on.")
+
+
+def main(arguments: Sequence[str]) -> None:
+    (given,) = flags.parse([Flags], arguments)
+    if given.checkpoint and not Path(given.checkpoint).expanduser().is_dir():
+        raise ValueError(f"--checkpoint takes a folder, and there is none at {given.checkpoint}")
     start = time.perf_counter()
     # An accelerator serves one process at a time, so this one keeps off it.
     checks = _checks()
     found = in_fresh_process(_measure) | {"checks": checks}
+    found["generate"] = generate.compare(found["platform"])
+    if given.checkpoint:
+        found["estimate"] = in_fresh_process(_estimate, given.checkpoint)
     found["seconds"] = round(time.perf_counter() - start)
     file = RESULTS / f"accelerator_{found['platform']}.json"
     RESULTS.mkdir(exist_ok=True)
     file.write_text(json.dumps(found, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
-    print(f"{found['hardware']}\n\n{markdown(found['timings'])}\n\nwrote {file.name}")
+    tables = [markdown(rows) for rows in found.values() if isinstance(rows, list)]
+    print(found["hardware"], *tables, f"wrote {file.name}", sep="\n\n")
     if checks["failed"] or not checks["passed"]:
         raise ValueError(f"{checks['passed']} checks passed, and these failed: {checks['failed']}")
     if found["rounding"] > ROUNDING:
@@ -77,6 +97,23 @@ def _measure() -> dict[str, Any]:
         "rounding": _rounding(),
         "timings": timings,
     }
+
+
+def _estimate(folder: str) -> list[Row]:
+    """The job of `make demo`: expected BLEU and entropy, with a budget."""
+    examples = RESULTS.parents[1] / "examples"
+    sources, references = read_parallel([str(examples / "demo.en"), str(examples / "demo.fr")])
+    model = cpsbs_jax.load(folder, prefix=DEFAULT_PREFIX)
+    how: dict[str, Any] = {"metric": ["bleu", "entropy"], "budget": 64, "temperature": 0.3}
+    call = functools.partial(cpsbs_jax.estimate, model, sources, references, **how)
+    first = timed(call)[0]
+    seconds, records = timed(call)
+    times = {"first run, s": round(first, 1), "second run, s": round(seconds, 1)}
+    return [
+        {"metric": metric, "mean": np.mean([r.estimate for r in records if r.metric == metric])}
+        | times
+        for metric in how["metric"]
+    ]
 
 
 def _rounding() -> float:
@@ -129,4 +166,4 @@ def _bare(params: PyTree, prompts: Prompt, k: int) -> jax.Array:
 
 
 if __name__ == "__main__":
-    sys.exit(process.exit_status(main))
+    sys.exit(process.exit_status(lambda: main(sys.argv[1:])))

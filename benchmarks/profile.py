@@ -34,7 +34,7 @@ def _trace(method: str, folder: str, k: int, settings: Settings) -> Row:
     texts = settings.sentences(max(settings.rows // k, 1))
     with tempfile.TemporaryDirectory() as scratch:
         # The trace has the instructions' names, and only the program's text has their scopes.
-        dump = f" --xla_dump_to={scratch} --xla_dump_hlo_module_re=jit__decode"
+        dump = f" --xla_dump_to={scratch} --xla_dump_hlo_module_re=jit_advance"
         os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + dump
         translate = systems.build(method, folder)
         translate(texts, k, None, settings.steps)
@@ -51,6 +51,7 @@ def _trace(method: str, folder: str, k: int, settings: Settings) -> Row:
         planes = jax.profiler.ProfileData.from_file(str(trace)).planes
         spent: Counter[str | None] = Counter()
         for event in (event for plane in planes for line in plane.lines for event in line.events):
-            spent[scopes.get(event.name)] += event.duration_ns
+            if dict(event.stats).get("hlo_module") == "jit_advance":
+                spent[scopes.get(event.name)] += event.duration_ns
     steps = len(texts) * settings.steps
     return {"K": k, "method": method} | {s: spent[s] / 1e6 / steps for s in (*SCOPES, REST)}

@@ -1,29 +1,61 @@
 """The one choice between a CPU's way of working and an accelerator's. No result depends on it."""
 
+import os
 from typing import NamedTuple
 
 import jax
 
 
 class Tuning(NamedTuple):
-    # Rows in one decoder call. Wide calls do the bulk, and narrow ones what is left.
-    calls: tuple[int, int]
-    candidates: int  # in one call of `select`
-    scan_unroll: int
-    trials: int  # of rejection sampling, in one trip of its loop
     # Whether to work in small pieces, whose number depends on the data, so as to skip idle ones.
     piecewise: bool
+    first_room: int  # the tokens that a cache has room for, until an output outgrows it
+    tokens_read: int  # of prompts, in one pass over the weights
+    rows: int  # in a batch; more are no faster
+    batches_in_window: int  # the inputs of this many batches all finish before any is written
+    scan_unroll: int
+    trials: int  # of rejection sampling, in one trip of its loop
 
 
-# A CPU is fastest on what fits its cache. An accelerator waits for the host at each trip of a loop
-# whose length depends on data, so it gets a few large kernels.
-CPU = Tuning(calls=(64, 16), candidates=1 << 20, scan_unroll=1, trials=1, piecewise=True)
-ACCELERATOR = Tuning(
-    calls=(2048, 256), candidates=1 << 25, scan_unroll=16, trials=16, piecewise=False
+# A CPU is fastest on what fits its cache, and room that it does not fill costs it no time.
+CPU = Tuning(
+    piecewise=True,
+    first_room=256,
+    tokens_read=256,
+    rows=512,
+    batches_in_window=4,
+    scan_unroll=1,
+    trials=1,
 )
-# Overrides the device's own tuning. It is read while tracing, so set it before that.
+# An accelerator waits for the host at each trip of a loop whose length depends on data, so it gets
+# a few large kernels. They read all of a cache's room, filled or not.
+ACCELERATOR = Tuning(
+    piecewise=False,
+    first_room=64,
+    tokens_read=2048,
+    rows=1024,
+    batches_in_window=8,
+    scan_unroll=16,
+    trials=16,
+)
+_BY_NAME = {"cpu": CPU, "accelerator": ACCELERATOR}
+
+# Overrides the environment and the device. It is read while tracing, so set it before that.
 chosen: Tuning | None = None
 
 
 def tuning() -> Tuning:
-    return chosen or (CPU if jax.default_backend() == "cpu" else ACCELERATOR)
+    """The tuning that CPSBS_TUNING names, or else the device's own."""
+    name = os.environ.get("CPSBS_TUNING")
+    if name and name not in _BY_NAME:
+        raise ValueError(f"CPSBS_TUNING must be {' or '.join(_BY_NAME)}; got {name!r}")
+    own = CPU if jax.default_backend() == "cpu" else ACCELERATOR
+    return chosen or (_BY_NAME[name] if name else own)
+
+
+def rooms(limit: int) -> list[int]:
+    """The sizes in tokens that a cache grows through. Each is one more compiled loop."""
+    sizes = [min(tuning().first_room, limit)]
+    while sizes[-1] < limit:
+        sizes.append(min(2 * sizes[-1], limit))
+    return sizes

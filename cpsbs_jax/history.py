@@ -1,28 +1,28 @@
-"""A cache entry for each generated token, which the beam loop stores once and never reorders."""
+"""Two wrappers for the large parts of a decoder's cache, which let the loop store them well."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import Array, lax
+from jax import Array
 
-from cpsbs_jax.hardware import tuning
+from cpsbs_jax.types import PyTree
 
 Carry = TypeVar("Carry")
+Result = TypeVar("Result")
 # (carry, entries [n, ...], their positions [n], which of them count [n]) -> carry
-Visit = Callable[[Carry, Any, Array, Array], Carry]
-
-_BLOCK = 8
+Visit = Callable[[Carry, PyTree, Array, Array], Carry]
 
 
 class History(struct.PyTreeNode):
     """Entries [T, ...] of one hypothesis. `prefill` leaves it blank, and step t writes entry t."""
 
-    entries: Any
+    entries: PyTree
 
-    def write(self, t: Array, entry: Any) -> "History":
+    def write(self, t: Array, entry: PyTree) -> "History":
+        """The history with `entry`, whose arrays lack the axis T, at position t."""
         return History(jax.tree.map(lambda old, new: old.at[t].set(new), self.entries, entry))
 
     def fold(self, t: Array, visit: Visit[Carry], carry: Carry) -> Carry:
@@ -31,40 +31,31 @@ class History(struct.PyTreeNode):
         return visit(carry, self.entries, positions, positions < t)
 
 
-class PooledHistory(History):
-    """What `step` is given: every row's entries [T, rows, ...], and one path through them."""
+class StoredHistory(History):
+    """What the loop gives to `step`. Only the new entry goes back, and the loop stores it."""
 
-    path: Array  # [T]: the row that held this hypothesis's prefix at each step
-
-    def write(self, t: Array, entry: Any) -> History:
-        # Only the new entry goes back. The loop puts it into the pool.
+    def write(self, t: Array, entry: PyTree) -> History:
         return History(entry)
 
-    def fold(self, t: Array, visit: Visit[Carry], carry: Carry) -> Carry:
-        def visit_at(positions: Array, carry: Carry) -> Carry:
-            # What lies at t and beyond is left from other runs, and could be NaN.
-            filled = jnp.minimum(positions, t - 1)
-            entries = jax.tree.map(lambda pool: pool[filled, self.path[filled]], self.entries)
-            if not tuning().piecewise:  # it reads at t = 0 too, when nothing is filled
-                entries = jax.tree.map(lambda leaf: jnp.where(t > 0, leaf, 0), entries)
-            return visit(carry, entries, positions, positions < t)
 
-        def visit_block(block: Array, carry: Carry) -> Carry:
-            return visit_at(block * _BLOCK + jnp.arange(_BLOCK), carry)
+class PerInput(struct.PyTreeNode):
+    """A large part of `shared`, such as a prompt's keys, which is never copied for a hypothesis."""
 
-        if not tuning().piecewise:
-            return visit_at(jnp.arange(self.path.size), carry)
-        return lax.fori_loop(0, -(-t // _BLOCK), visit_block, carry)
+    value: PyTree
+
+    def read(self, function: Callable[[PyTree, PyTree], Result], own: PyTree) -> Result:
+        """`function(value, own)`. It must get all that depends on the hypothesis through `own`."""
+        return function(self.value, own)
 
 
-def split_histories(cache: Any) -> tuple[list[Any], Any]:
+def split_histories(cache: PyTree) -> tuple[list[PyTree], PyTree]:
     """The entries of each History in a cache, and the cache with them emptied."""
     nodes = jax.tree.leaves(cache, is_leaf=_is_history)
     entries = [node.entries for node in nodes if _is_history(node)]
     return entries, put_histories(cache, [History(None)] * len(entries))
 
 
-def put_histories(cache: Any, histories: list[History]) -> Any:
+def put_histories(cache: PyTree, histories: list[History]) -> PyTree:
     """The cache with its History nodes replaced, in order."""
     queue = iter(histories)
     return jax.tree.map(
@@ -72,5 +63,5 @@ def put_histories(cache: Any, histories: list[History]) -> Any:
     )
 
 
-def _is_history(node: Any) -> bool:
+def _is_history(node: object) -> bool:
     return isinstance(node, History)

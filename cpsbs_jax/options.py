@@ -13,7 +13,7 @@ from cpsbs_jax.strategies.named import MethodOptions
 from cpsbs_jax.text.answers import Normalize
 from cpsbs_jax.text.metrics import SACREBLEU_METRICS, Metric
 
-MAX_TOKENS = 4096
+MAX_TOKENS = 32_768
 MAX_REPEATS = 1_000_000
 MAX_BUDGET = 65_536
 ANSWERS_BUDGET = 64
@@ -31,7 +31,9 @@ class ScoreOptions(Checked):
     top_p: float | None = option(None, float, "Keep each step's nucleus.", above=0, most=1)
     min_p: float | None = option(None, float, "Drop tokens below this share of the best.", 0, 1)
     epsilon: float | None = option(None, float, "Drop tokens less probable than this.", 0, 1)
-    batch_size: int | None = option(None, int, "Inputs at a time; by default, from the memory.", 1)
+    batch_size: int | None = option(
+        None, int, "The most inputs at a time; by default, what fits.", 1
+    )
     memory_gb: float | None = option(
         None, float, "The memory for each device; by default, 80% of what it has.", above=0
     )
@@ -119,7 +121,7 @@ class AnswersOptions(MetricOptions, Options):
     def of(cls, given: Mapping[str, object]) -> Self:
         options = super().of(given)
         if not {"k", "repeats"} & given.keys():
-            runs = split(options.budget, options.max_new_tokens, bool(options.constraint))
+            runs = split(options.budget, bool(options.constraint))
             return dataclasses.replace(options, k=runs.width, repeats=runs.runs)
         return options
 

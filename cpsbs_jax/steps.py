@@ -93,8 +93,7 @@ def advance(state: State, logits: ArrayLike) -> tuple[State, Move]:
         raise ValueError(f"expected logits [{k}, V], one row for each slot; got {rows.shape}")
 
     def for_slot(logits: Array, live: Array) -> Prediction:
-        own = steps.predict(rules, logits)
-        return jax.tree.map(lambda a, b: jnp.where(live, a, b), own, steps.idle(own))
+        return steps.or_idle(steps.predict(rules, logits), live)
 
     seen = jax.vmap(for_slot)(jnp.broadcast_to(rows, (k, rows.shape[1])), run.live)
     moved = steps.advance(rules, run, seen)

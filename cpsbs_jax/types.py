@@ -2,6 +2,8 @@
 
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
+import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
@@ -137,3 +139,10 @@ class Beams(NamedTuple):
     failed: Array  # the model or the draw gave NaN, and the run's other fields are void
     stepwise: Array | None  # the stepwise estimate of `per_token`, if one was given
     report: dict[str, Array]
+
+    def with_width(self, width: int) -> "Beams":
+        """The same with `tokens` [..., width]: cut there, or padded with zeros."""
+        tokens = self.tokens[..., :width]
+        padding = [(0, 0)] * (tokens.ndim - 1) + [(0, width - tokens.shape[-1])]
+        library = np if isinstance(tokens, np.ndarray) else jnp
+        return self._replace(tokens=library.pad(tokens, padding))

@@ -9,7 +9,6 @@ import cpsbs_jax
 from cpsbs_jax.backends import programs
 from cpsbs_jax.cli import main, process
 from experiments import tiny
-from tests.engines import engine, engine_name  # noqa: F401
 
 QUICK_FLAGS = (
     "--xla_backend_optimization_level=1",

@@ -1,18 +1,17 @@
-"""The ways to run a strategy on a toy decoder. The contract holds for each."""
+"""The other ways to run a strategy on a toy decoder. Each takes the arguments of `decode`."""
 
 import functools
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
-import pytest
 
 from cpsbs_jax import decode, hardware, steps
 
 
 @functools.partial(jax.jit, static_argnames=("decoder", "max_new_tokens", "per_token"))
 def by_hand(
-    decoder, params, inputs, keys, strategy, *, max_new_tokens, target, per_token, given=None
+    decoder, params, inputs, keys, strategy, *, max_new_tokens, target, per_token=None, given=None
 ):
     """The public steps, with a cache row for each slot that is reordered by the parents."""
     shared, first_cache, first_logits = decoder.prefill(params, inputs[0], max_new_tokens)
@@ -53,31 +52,4 @@ def as_accelerator(decoder, *arguments, **options):
         return decode.__wrapped__(decoder, *arguments, **options)
 
 
-ENGINES = {
-    "decode": decode,
-    "steps": by_hand,
-    "accelerator": as_accelerator,
-    "transformers": on_transformers,
-}
-
-
-# These tests share programs and run them many times, so all of them take the optimised ones.
-@pytest.fixture(
-    scope="module",
-    params=[
-        pytest.param("decode", marks=pytest.mark.optimised),
-        pytest.param("steps", marks=[pytest.mark.optimised, pytest.mark.slow]),
-        pytest.param("accelerator", marks=[pytest.mark.optimised, pytest.mark.slow]),
-        pytest.param("transformers", marks=[pytest.mark.optimised, pytest.mark.torch]),
-    ],
-)
-def engine_name(request):
-    """Its scope runs one engine's tests together, while their compiled programs are still held."""
-    return request.param
-
-
-@pytest.fixture
-def engine(engine_name, monkeypatch):
-    """Makes `toys.run` use each engine in turn."""
-    monkeypatch.setattr("tests.toys.decode", ENGINES[engine_name])
-    return engine_name
+ENGINES = {"steps": by_hand, "accelerator": as_accelerator, "transformers": on_transformers}

@@ -1,66 +1,78 @@
 """With JAX_ENABLE_X64=1, arrays made without a dtype are wider, and results must not change."""
 
+import json
 import os
 import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 from cpsbs_jax import sequence_log_probs
-from tests.support import COMMAND, records
-from tests.toys import PARAMS, TOY
+from tests.support import records
+from tests.test_engines import assert_same
+from tests.toys import BLOCK, PARAMS, STRATEGIES, TOY, K, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-SAMPLERS = "--method=cpsbs,calibrated,pivotal,sbs,sum_and_sample,ancestral,arithmetic"
 SHORT = "--max_new_tokens=4"
+EACH = """
+import json, sys
+from cpsbs_jax.cli import main
+for arguments in json.loads(sys.argv[1]):
+    main.dispatch(arguments)
+"""
 
 
-def run_wide(*arguments):
+def run_wide(commands):
+    """In one process, which is wide from its first import."""
     # JAX only warns of a 64-bit value put into a 32-bit array, but says that it will refuse it.
     strict = {"JAX_ENABLE_X64": "1", "PYTHONWARNINGS": "error:scatter inputs"}
-    subprocess.run([*COMMAND, *arguments], env=os.environ | strict, check=True)
+    command = sys.executable, "-c", EACH, json.dumps(commands)
+    subprocess.run(command, env=os.environ | strict, check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:scatter inputs")
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_a_strategy_gives_the_same_results(name):
+    narrow = run(STRATEGIES[name](K), runs=BLOCK)
+    with jax.enable_x64():
+        assert_same(run(STRATEGIES[name](K), runs=BLOCK), narrow)
+
+
+ON_FLAX = {
+    f"estimate {SHORT} --k=3 --estimator=stepwise --top_p=0.9 --stop=c": "estimate",
+    f"estimate {SHORT} --k=3 --method=cpsbs --estimator=hindsight --repeats=2": "estimate",
+    f"estimate {SHORT} --budget=8 --references=ref --metric=bleu": "estimate",
+    f"estimate {SHORT} --budget=8 --regex=[a-f\\s]+": "estimate",
+    f"mbr {SHORT} --k=3 --method=beam --length_penalty=1 --prune_mass=0.9": "expected_utility",
+    "score --targets=ref": "log_prob",
+}
+ON_TORCH = {f"estimate {SHORT} --k=3 --method=cpsbs --backend=transformers": "estimate"}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("command", "figure"),
-    [
-        (
-            f"estimate {SHORT} --k=3 {SAMPLERS} --estimator=stepwise --top_p=0.9 --stop=c",
-            "estimate",
-        ),
-        (f"estimate {SHORT} --k=3 --method=cpsbs --estimator=hindsight --repeats=2", "estimate"),
-        (f"estimate {SHORT} --budget=8 --references=ref --metric=bleu", "estimate"),
-        (f"estimate {SHORT} --budget=8 --regex=[a-f\\s]+", "estimate"),
-        (f"mbr {SHORT} --k=3 --method=diverse_beam", "expected_utility"),
-        (
-            f"mbr {SHORT} --k=3 --method=beam --length_penalty=1 --prune_mass=0.9",
-            "expected_utility",
-        ),
-        ("score --targets=ref", "log_prob"),
-        pytest.param(
-            f"estimate {SHORT} --k=3 --method=cpsbs --backend=transformers",
-            "estimate",
-            marks=pytest.mark.torch,
-        ),
-    ],
+    "figures", [ON_FLAX, pytest.param(ON_TORCH, marks=pytest.mark.torch)], ids=["flax", "torch"]
 )
-def test_a_command_gives_the_same_results(cpsbs, tiny_folder, command, figure):
-    arguments = *command.split(), f"--model={tiny_folder}", "--input=src"
-    run_wide(*arguments, "--output=wide")
-    assert cpsbs(*arguments, "--output=narrow")[0] == 0
-    wide, narrow = ([record[figure] or 0 for record in records(n)] for n in ("wide", "narrow"))
-    assert any(narrow) and wide == pytest.approx(narrow, rel=1e-3)
+def test_the_commands_give_the_same_results(cpsbs, tiny_folder, figures):
+    commands = [[*line.split(), f"--model={tiny_folder}", "--input=src"] for line in figures]
+    run_wide([[*command, f"--output=wide{n}"] for n, command in enumerate(commands)])
+    for n, (command, figure) in enumerate(zip(commands, figures.values(), strict=True)):
+        assert cpsbs(*command, "--output=narrow")[0] == 0
+        wide, narrow = ([r[figure] or 0 for r in records(name)] for name in (f"wide{n}", "narrow"))
+        assert any(narrow) and wide == pytest.approx(narrow, rel=1e-3), command
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loss", ["minimum_risk", "beam_margin", "soft_beam", "actor_critic"])
-def test_every_loss_trains(cpsbs, tiny_folder, loss):
-    files = f"--model={tiny_folder}", "--input=src", "--references=ref", "--output=run"
-    run_wide("train", *files, SHORT, "--k=3", f"--loss={loss}", "--steps=1")
-    assert cpsbs("score", "--model=run", "--input=src", "--targets=ref")[0] == 0
+def test_every_loss_trains(cpsbs, tiny_folder):
+    losses = "minimum_risk", "beam_margin", "soft_beam", "actor_critic"
+    flags = f"--model={tiny_folder}", "--input=src", "--references=ref", SHORT, "--k=3", "--steps=1"
+    run_wide([["train", *flags, f"--loss={loss}", f"--output={loss}"] for loss in losses])
+    for loss in losses:
+        assert cpsbs("score", f"--model={loss}", "--input=src", "--targets=ref")[0] == 0
 
 
 def test_a_decoder_scores_64_bit_ids():

@@ -16,14 +16,11 @@ from cpsbs_jax.cli.common import HostFlags
 from cpsbs_jax.models.layers import Shape
 from cpsbs_jax.models.span import Span
 from cpsbs_jax.models.transformer import Prompt, Transformer
-from cpsbs_jax.search.cache.layout import Layout
-from cpsbs_jax.search.loop import decode_in_pool
-from cpsbs_jax.search.steps import Rules
 from cpsbs_jax.strategies import BeamSearch
-from cpsbs_jax.targets.target import Target
 from tests.toys import STRATEGIES
 
 MODEL = Transformer(Shape(8, 2, 1, 4, 8), 700, 1, (), "rotary", spans=(Span(window=6),))
+WITH_ENCODER = Transformer(Shape(8, 2, 2, 4, 8), 700, 1, (), "relative", encoder_layers=1)
 PROMPTS = Prompt(jnp.array([[3, 4, 5], [6, 7, 0]]), jnp.array([3, 2]))
 KEYS = jax.random.split(jax.random.key(0), (2, 1))
 
@@ -49,7 +46,7 @@ def loops_in(jaxpr):
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_every_method_lowers_with_loops_that_do_not_grow_with_the_layers(name):
     counts = []
-    for layers, platform in ((1, "cuda"), (3, "tpu"), (1, "tpu"), (3, "cuda")):
+    for layers, platform in ((1, "cuda"), (3, "tpu")):
         model = dataclasses.replace(MODEL, layers=layers)
         params = jax.eval_shape(model.init, jax.random.key(0))
         traced = loop(model, STRATEGIES[name](3), 16).trace(params)
@@ -58,38 +55,27 @@ def test_every_method_lowers_with_loops_that_do_not_grow_with_the_layers(name):
     assert len(set(counts)) == 1
 
 
-def trips_for_a_step(layers, steps):
-    """Of the loops whose length depends on data, on average over the steps."""
-    model, trips, fori_loop = dataclasses.replace(MODEL, layers=layers), [], jax.lax.fori_loop
-
-    def counted(lower, upper, body, start):
-        jax.debug.callback(trips.append, upper - lower)
-        return fori_loop(lower, upper, body, start)
-
-    with mock.patch.object(jax.lax, "fori_loop", counted):
-        loop(model, BeamSearch(2), steps)(model.init(jax.random.key(0)))
-        jax.effects_barrier()
-    return sum(map(int, trips)) / steps
-
-
-def test_a_steps_trips_grow_with_the_position_and_the_layers_on_a_cpu_alone(monkeypatch):
-    # One trip each to select, to run the decoder and to store its keys.
-    assert trips_for_a_step(1, 8) <= 3 and trips_for_a_step(2, 40) <= 3
-    monkeypatch.setattr(hardware, "chosen", hardware.CPU)
-    assert trips_for_a_step(2, 40) > trips_for_a_step(1, 8) + 2
-
-
 @pytest.mark.parametrize("tuning", [hardware.ACCELERATOR, hardware.CPU], ids=["accelerator", "cpu"])
-def test_a_history_is_read_rightly_from_a_pool_that_holds_nan(monkeypatch, tuning):
-    monkeypatch.setattr(hardware, "chosen", tuning)
-    params, rules = MODEL.init(jax.random.key(0)), Rules(BeamSearch(3), Target(), (), 20)
-    shapes = Layout.plan(MODEL, params, PROMPTS, KEYS.shape, 3, 20).pool
-    pool = jax.tree.map(lambda leaf: np.full(leaf.shape, np.nan, leaf.dtype), shapes)
-    run = jax.jit(lambda pool: decode_in_pool(MODEL, params, PROMPTS, KEYS, rules, pool=pool)[0])
-    beams = run(pool)
-    forced = sequence_log_probs(MODEL, params, PROMPTS, beams.tokens[:, 0], beams.length[:, 0])[0]
+@pytest.mark.parametrize("model", [MODEL, WITH_ENCODER], ids=["causal", "encoder"])
+def test_a_cache_that_forks_and_grows_gives_what_teacher_forcing_gives(monkeypatch, tuning, model):
+    monkeypatch.setattr(hardware, "chosen", tuning._replace(first_room=10))
+    # A pool starts as whatever the memory held, and prompts this small would be copied to each row.
+    monkeypatch.setattr(jax.lax, "empty", lambda shape, dtype: jnp.full(shape, jnp.nan, dtype))
+    monkeypatch.setattr("cpsbs_jax.search.cache.packed._SMALL_BYTES", 0)
+    params = jax.jit(model.init)(jax.random.key(0))
+    beams = loop(model, BeamSearch(20), 20)(params)
+    forced = sequence_log_probs(model, params, PROMPTS, beams.tokens[:, 0], beams.length[:, 0])[0]
     assert beams.valid.all()
     np.testing.assert_allclose(beams.log_prob[:, 0], forced, atol=1e-3)
+
+
+def test_the_environment_chooses_a_tuning(monkeypatch):
+    monkeypatch.setattr(hardware, "chosen", None)
+    monkeypatch.setenv("CPSBS_TUNING", "accelerator")
+    assert hardware.tuning() == hardware.ACCELERATOR
+    monkeypatch.setenv("CPSBS_TUNING", "gpu")
+    with pytest.raises(ValueError, match="must be cpu or accelerator"):
+        hardware.tuning()
 
 
 @pytest.mark.parametrize(

@@ -121,10 +121,10 @@ def test_a_budget_sizes_the_first_round_of_a_target_error():
     assert_mean([each.estimate for each in found], TOY.expected(TEXT_METRICS["chrf"]))
 
 
-@given(st.integers(2, 65_536), st.integers(1, 4096), st.booleans())
+@given(st.integers(2, 65_536), st.booleans())
 @settings(derandomize=True, database=None)
-def test_about_the_budget_is_spent(budget, steps, constrained):
-    width, runs = split(budget, steps, constrained)
+def test_about_the_budget_is_spent(budget, constrained):
+    width, runs = split(budget, constrained)
     assert budget <= width * runs < budget + runs and width <= 256
 
 

@@ -54,18 +54,6 @@ def test_decoder_only_models_match_transformers(name):
     np.testing.assert_allclose(found, column(name, "greedy_log_prob"), atol=2e-3, rtol=0)
 
 
-@pytest.mark.slow
-def test_pivotal_weights_sum_to_one_on_t5():
-    model, sources = load(T5S[0]), column(T5S[0], "source")[:2]
-    for temperature in (0.01, 0.3, 1.0, 2.0):
-        options = {"temperature": temperature, "max_new_tokens": 32, "repeats": 2}
-        for sample in cpsbs_jax.sample(model, sources, method="pivotal", **options):
-            assert len({tuple(h.tokens) for h in sample.hypotheses}) == 10
-            assert sum(np.exp(h.log_weight) for h in sample.hypotheses) == pytest.approx(
-                1, abs=1e-4
-            )
-
-
 def test_a_stop_string_ends_a_sequence_even_across_tokens():
     model, source = load(CAUSAL[0]), column(CAUSAL[0], "source")[:1]
     tokens = column(CAUSAL[0], "greedy_ids")[0]

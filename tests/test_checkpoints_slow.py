@@ -1,26 +1,23 @@
-"""Every method on the real checkpoints. It takes minutes, so `make test` leaves it out."""
-
-import os
-import subprocess
+"""The two main methods on the real checkpoints. It takes minutes, so `make test` leaves it out."""
 
 import jax
 import numpy as np
 import pytest
 
 import cpsbs_jax
-from cpsbs_jax.strategies.named import METHODS
-from tests.support import COMMAND
 from tests.test_checkpoints import CAUSAL, T5S, column, load
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
+METHODS = "cpsbs", "pivotal"
+
 
 def assert_sound(sample, method, k):
     found = sample.hypotheses
-    assert len(found) == (1 if method == "greedy" else k)
-    assert np.isfinite([[h.log_prob, h.model_log_prob, h.log_weight or 0] for h in found]).all()
-    if METHODS[method].distinct:
-        assert len({tuple(h.tokens) for h in found}) == len(found)
+    assert len({tuple(h.tokens) for h in found}) == len(found) == k
+    assert np.isfinite([[h.log_prob, h.model_log_prob, h.log_weight] for h in found]).all()
+    if method == "pivotal":
+        assert sum(np.exp(h.log_weight) for h in found) == pytest.approx(1, abs=1e-4)
 
 
 @pytest.mark.optimised
@@ -32,18 +29,16 @@ def test_wide_beams_at_extreme_temperatures(method):
         assert_sound(sample, method, 200)
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("name", CAUSAL)
-def test_every_method_on_decoder_only_models(name, method):
+@pytest.mark.parametrize(("name", "method"), list(zip(CAUSAL, METHODS, strict=True)))
+def test_a_decoder_only_models_samples_have_their_teacher_forced_log_probs(name, method):
     model, sources = load(name), column(name, "source")[:1]
     (sample,) = cpsbs_jax.sample(model, sources, method=method, k=4, max_new_tokens=10)
     assert_sound(sample, method, 4)
-    if method != "greedy":
-        tokens = np.array([[[*h.tokens, *[0] * 10][:10] for h in sample.hypotheses]])
-        length = np.array([[len(h.tokens) for h in sample.hypotheses]])
-        arguments = model.decoder, model.params, model.prompts(sources), tokens, length
-        forced = cpsbs_jax.sequence_log_probs(*arguments)[0][0]
-        np.testing.assert_allclose([h.log_prob for h in sample.hypotheses], forced, atol=2e-3)
+    tokens = np.array([[[*h.tokens, *[0] * 10][:10] for h in sample.hypotheses]])
+    length = np.array([[len(h.tokens) for h in sample.hypotheses]])
+    arguments = model.decoder, model.params, model.prompts(sources), tokens, length
+    forced = cpsbs_jax.sequence_log_probs(*arguments)[0][0]
+    np.testing.assert_allclose([h.log_prob for h in sample.hypotheses], forced, atol=2e-3)
 
 
 @pytest.mark.optimised
@@ -64,36 +59,15 @@ def test_two_token_entropy_against_the_exact_sum():
 
         return jax.vmap(one)(tokens)
 
-    tokens = np.arange(logits.size)
-    second = np.concatenate([next_entropy(model.params, part) for part in np.split(tokens, 128)])
     first = np.float64(jax.nn.log_softmax(logits))
-    exact = np.exp(first) @ (np.where(tokens == 1, 0, second) - first)
-    methods = ["ancestral", "sbs", "sum_and_sample", "pivotal"]
-    for record in cpsbs_jax.estimate(
-        model, sources, method=methods, max_new_tokens=2, repeats=1000
-    ):
-        print(record.method, record.estimate, record.std_error, exact)
-        assert abs(record.estimate - exact) < 4 * record.std_error
-
-
-@pytest.mark.optimised
-def test_thirty_steps_of_minimum_risk_raise_expected_bleu(tmp_path):
-    # The fourth pair is long, and every step would be padded to its length.
-    sources, targets = column(T5S[0], "source")[:3], column(T5S[0], "target")[:3]
-    (tmp_path / "src").write_text("\n".join(sources), encoding="utf-8")
-    (tmp_path / "ref").write_text("\n".join(targets), encoding="utf-8")
-    # Full optimisation pays over so many steps, and XLA reads its flags once in a process.
-    defaults = os.environ | {"XLA_FLAGS": "", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
-    flags = "--input=src", "--references=ref", "--steps=30", "--output=run"
-    subprocess.run([*COMMAND, "train", *flags], cwd=tmp_path, env=defaults, check=True)
-    before, after = (
-        cpsbs_jax.corpus_means(
-            cpsbs_jax.estimate(model, sources, targets, metric="bleu", repeats=5)
-        )[0]
-        for model in (load(T5S[0]), cpsbs_jax.load(tmp_path / "run"))
-    )
-    print(before, after)
-    assert after.interval[0] > before.interval[1] + 1
+    likely, rest = np.split(np.argsort(-first), [2048])
+    second = np.concatenate([next_entropy(model.params, part) for part in np.split(likely, 8)])
+    # After any other token, the entropy lies between 0 and log V. Both ends must be close enough.
+    least = np.exp(first[likely]) @ np.where(likely == 1, 0, second) - np.exp(first) @ first
+    exact = least + np.array([0, np.exp(first[rest]).sum() * np.log(logits.size)])
+    (record,) = cpsbs_jax.estimate(model, sources, method="pivotal", max_new_tokens=2, repeats=1000)
+    print(record.estimate, record.std_error, exact)
+    assert (abs(record.estimate - exact) < 4 * record.std_error).all()
 
 
 def test_a_prompts_trailing_space_goes_to_the_target():

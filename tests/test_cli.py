@@ -14,12 +14,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import cpsbs_jax
-from cpsbs_jax.backends.flax import runner
-from cpsbs_jax.backends.flax.padding import padded_length
+from cpsbs_jax.backends.flax import compiled
 from cpsbs_jax.cli import flags as cli_flags
 from cpsbs_jax.cli.common import ModelFlags
 from cpsbs_jax.cli.main import COMMANDS
-from cpsbs_jax.options import MAX_TOKENS
 from tests.support import COMMAND, records
 
 
@@ -123,9 +121,10 @@ def test_text_cannot_steer_the_terminal_or_add_a_line(cpsbs):
         ("sample --method=best", "no method 'best'"),
         ("sample --length_penalty=1", "void a sampler's weights"),
         ("sample --method=sbs --prune_mass=0.9", "void a sampler's weights"),
-        ("sample --max_new_tokens=5000", "at most 4,096"),
+        ("sample --max_new_tokens=40000", "at most 32,768"),
         ("sample --k=1000 --max_new_tokens=4000 --memory_gb=0.6", "limit (memory_gb)"),
-        ("sample --input=long", "line 2 has 5,001 tokens; the limit is 4,096"),
+        ("sample --input=long", "line 2 has 40,001 tokens; the limit is 32,768"),
+        ("sample --model_shards=3", "must divide the number of devices"),
         ("sample --output=./src", "would write over src"),
         ("sample --output=link", "would write over src"),
         ("sample --output=no/out", "folder does not exist"),
@@ -141,7 +140,7 @@ def test_text_cannot_steer_the_terminal_or_add_a_line(cpsbs):
 )
 def test_bad_input_gets_one_line_and_harms_nothing(cpsbs, small, arguments, cause):
     Path("out").write_text("precious")
-    Path("long").write_text("a\n" + "b " * 5000)
+    Path("long").write_text("a\n" + "b " * 40_000)
     Path("link").symlink_to("src")
     command, *flags = arguments.split()
     status, _, err = cpsbs(command, *small, "--output=out", *flags)
@@ -237,10 +236,9 @@ def test_an_interrupt_and_a_closed_pipe_end_quietly(cpsbs, small, end):
         assert run.stderr.read() == b""
 
 
-def test_lengths_need_eight_programs_and_a_temperature_sweep_none(cpsbs, small):
-    assert len({padded_length(length) for length in range(1, MAX_TOKENS + 1)}) == 8
+def test_a_sweep_of_temperatures_compiles_nothing(cpsbs, small):
     cpsbs("sample", *small)
-    compiled = runner._decode._cache_size()
+    programs = compiled.advance._cache_size()
     for flag in ("--temperature=0.3", "--temperature=2", "--seed=9"):
         assert cpsbs("sample", *small, flag)[0] == 0
-    assert runner._decode._cache_size() == compiled
+    assert compiled.advance._cache_size() == programs

@@ -153,6 +153,7 @@ def test_intervals_cover_when_most_draws_end_badly():
         ({"type": "string", "pattern": "^a$|^b$"}, '"b"', '"ab"'),
     ],
 )
+@pytest.mark.core
 def test_the_texts_of_a_schema(form, inside, outside):
     table, accepts = schema.automaton(form)
     for text in (inside, outside):

@@ -8,23 +8,26 @@ import pytest
 from cpsbs_jax import Target, decode, sequence_log_probs
 from tests import toys
 from tests.support import assert_mean
-from tests.toys import PARAMS, SAMPLERS, STRATEGIES, TOY, K, run, sequences
+from tests.toys import BLOCK, EDGES, LONG, PARAMS, SAMPLERS, STRATEGIES, TOY, K, run, sequences
 
 
-@pytest.fixture(params=STRATEGIES)
-def strategy(request, engine):
+def optimised(names):
+    return [pytest.param(name, marks=pytest.mark.optimised) for name in names]
+
+
+@pytest.fixture(params=optimised(STRATEGIES))
+def strategy(request):
     return STRATEGIES[request.param](K)
 
 
-@pytest.fixture(params=SAMPLERS)
-def sampler(request, engine):
+@pytest.fixture(params=optimised(SAMPLERS))
+def sampler(request):
     return SAMPLERS[request.param](K)
 
 
 @pytest.mark.parametrize("temperature", [0.01, 0.3, 2.0])
-@pytest.mark.core
 def test_results_are_whole_sequences_with_their_own_log_probs(strategy, temperature):
-    beams = run(strategy, temperature=temperature)
+    beams = run(strategy, temperature=temperature, runs=BLOCK)
     exact, untempered = TOY.enumerate(PARAMS, temperature), TOY.enumerate(PARAMS)
     found = sequences(beams)
     flat = [tokens for results in found for tokens in results]
@@ -46,18 +49,16 @@ def test_jit_cannot_take_one_strategy_for_another(name):
 
 
 def test_log_probs_equal_teacher_forcing(strategy):
-    beams = run(strategy, temperature=0.3)
+    beams = run(strategy, temperature=0.3, runs=BLOCK)
     tokens, length = beams.tokens[:50].reshape(1, -1, 3), beams.length[:50].reshape(1, -1)
     own, model = sequence_log_probs(TOY, PARAMS, jnp.zeros((1, 4)), tokens, length, Target(0.3))
     np.testing.assert_allclose(beams.log_prob[:50].ravel(), own[0], 1e-5, 1e-5)
     np.testing.assert_allclose(beams.model_log_prob[:50].ravel(), model[0], 1e-5, 1e-5)
 
 
-@pytest.mark.core
 def test_k_above_the_support(strategy):
-    params = np.full_like(PARAMS, -np.inf)
-    params[:, 0], params[0, 2] = 0, 1
-    beams, exact = run(strategy, params), TOY.enumerate(params)
+    params = EDGES["two_outputs"]
+    beams, exact = run(strategy, params, runs=BLOCK), TOY.enumerate(params)
     assert list(exact) == [(0,), (2, 0)]
     assert all(set(results) <= set(exact) for results in sequences(beams))
     if strategy.distinct:
@@ -68,9 +69,7 @@ def test_k_above_the_support(strategy):
 
 
 def test_no_two_results_differ_only_after_their_end(strategy):
-    params = np.log(np.full_like(PARAMS, 0.1 / 3))
-    params[:, 0] = np.log(0.9)
-    beams = run(strategy, params)
+    beams = run(strategy, EDGES["early_ends"], runs=BLOCK)
     assert (beams.tokens[np.arange(3) >= beams.length[..., None]] == 0).all()
     assert all(0 not in y[:-1] for results in sequences(beams) for y in results)
     if strategy.distinct:
@@ -78,26 +77,23 @@ def test_no_two_results_differ_only_after_their_end(strategy):
 
 
 def test_a_prefix_with_no_possible_token_is_a_dead_end(strategy):
-    params = PARAMS.copy()
-    params[3] = -np.inf  # after the token 2
-    beams, exact = run(strategy, params), TOY.enumerate(PARAMS)
+    beams = run(strategy, EDGES["dead_end"], runs=toys.RUNS if strategy.weighted else BLOCK)
+    exact = TOY.enumerate(PARAMS)
     living = {y: x for y, x in exact.items() if y[0] != 2}
     assert not beams.failed.any() and {y for ys in sequences(beams) for y in ys} <= set(living)
     if strategy.weighted:
         assert_mean(np.exp(beams.log_weight).sum(axis=1), np.exp(list(living.values())).sum())
-    nothing = run(strategy, np.full_like(PARAMS, -np.inf))
+    nothing = run(strategy, EDGES["no_output"], runs=BLOCK)
     assert not nothing.failed.any() and not nothing.valid.any()
 
 
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("bad", ["nan", "inf"])
 def test_bad_logits_fail_the_run(strategy, bad):
-    params = PARAMS.copy()
-    params[1:, 2] = bad
-    params[0, 0] = -np.inf
-    beams = run(strategy, params)
+    beams = run(strategy, EDGES[bad], runs=BLOCK)
     assert beams.failed.all() and np.isnan(beams.log_prob).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_k_of_one_inside_the_users_jit_and_vmap(name):
     strategy = STRATEGIES[name](K)
@@ -118,28 +114,31 @@ def test_k_of_one_inside_the_users_jit_and_vmap(name):
             assert_mean(ends_at_once, np.exp(exact[(0,)]))
 
 
-@pytest.mark.parametrize("temperature", [0.4, 2.0], ids=["peaked", "flat"])
-@pytest.mark.core
-def test_ht_and_stepwise_estimates_are_unbiased(sampler, temperature):
-    beams, exact = run(sampler, temperature=temperature), TOY.enumerate(PARAMS, temperature)
+def assert_unbiased(beams, temperature):
+    exact = TOY.enumerate(PARAMS, temperature)
     log_prob, length = np.array(list(exact.values())), np.array(list(map(len, exact)))
     weights, p = toys.weights_by_sequence(beams, exact), np.exp(log_prob)
     truth = p @ np.stack([-log_prob, length], axis=1)
     # A mean is only near normal for a sequence that is drawn often; the others are pooled.
     common = p > 2e-3
-    assert sampler.unbiased and common.sum() > 10
+    assert common.sum() > 10
     assert_mean(weights[:, common], p[common])
     assert_mean(weights[:, ~common].sum(axis=1), p[~common].sum())
     assert_mean(weights @ np.stack([-log_prob, length], axis=1), truth)
     assert_mean(beams.stepwise, truth)
 
 
+@pytest.mark.parametrize("temperature", [0.4, 2.0], ids=["peaked", "flat"])
+def test_ht_and_stepwise_estimates_are_unbiased(sampler, temperature):
+    assert sampler.unbiased
+    assert_unbiased(run(sampler, temperature=temperature), temperature)
+
+
+@pytest.mark.slow
 def test_long_sequences_at_low_temperatures(sampler):
-    logits = np.random.default_rng(1).normal(size=(201, 3, 3)).astype(np.float32)
-    logits[..., 0] = -np.inf
     for temperature in (0.01, 0.1, 1.0):
-        beams = run(sampler, logits, temperature, toys.Clock(), runs=400, steps=200)
-        table = np.asarray(jax.nn.log_softmax(logits / temperature), np.float64)
+        beams = run(sampler, LONG, temperature, toys.Clock(), runs=400, steps=200)
+        table = np.asarray(jax.nn.log_softmax(LONG / temperature), np.float64)
         before = np.pad(beams.tokens[..., :-1], [(0, 0), (0, 0), (1, 0)])
         exact = table[np.arange(200), before, beams.tokens].sum(axis=-1)
         assert beams.valid.all() and np.isfinite(beams.log_weight).all()

@@ -35,7 +35,6 @@ def draws(log_weights, k, n):
     )
 
 
-@pytest.mark.core
 def test_table_has_the_right_base_case():
     table = np.exp(cps.weight_table(np.log([2.0, 3.0, 4.0]), 2))
     np.testing.assert_allclose(table, [[1, 0, 0], [1, 2, 0], [1, 5, 6], [1, 9, 26]], rtol=1e-6)
@@ -80,7 +79,6 @@ FAMILIES = {
     + [(family, 16_000, 1000) for family in FAMILIES]
     + [("wide", 32_000, 50)],
 )
-@pytest.mark.core
 def test_inclusion_matches_float64_at_scale(family, n, k):
     weights = FAMILIES[family](np.random.default_rng(1), n).astype(np.float32)
     found = np.exp(np.float64(cps.log_inclusion_probs(weights, k)))
@@ -113,7 +111,6 @@ def test_sets_follow_the_design_and_successive_sampling_does_not():
     assert chi_square_p(wrong, set_distribution(weights, 2)) < LEVEL
 
 
-@pytest.mark.core
 @pytest.mark.optimised
 def test_sets_follow_the_design_with_most_mass_in_the_tail():
     weights = np.random.default_rng(4).normal(size=180) * 0.2
@@ -227,7 +224,6 @@ def test_infeasible_targets(targets, reason):
     st.lists(st.floats(-3000, 3000, width=32) | st.just(-np.inf), min_size=1, max_size=9),
     st.integers(0, 2**31 - 1),
 )
-@pytest.mark.core
 def test_any_weights_give_a_distinct_possible_set(levels, seed):
     rng = np.random.default_rng(seed)
     weights = rng.choice(levels, 150, p=rng.dirichlet([0.2] * len(levels))).astype(np.float32)

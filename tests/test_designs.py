@@ -10,22 +10,26 @@ import pytest
 
 from cpsbs_jax import Target
 from cpsbs_jax.estimators import frequency_inclusion, hindsight_log_inclusion, weighted_estimate
-from cpsbs_jax.models import ToyDecoder
 from cpsbs_jax.strategies import CPSBS, Hindsight, StochasticBeam, SumAndSample
 from experiments import exact
-from tests import toys
+from tests import set_designs, toys
 from tests.support import LEVEL, assert_mean, chi_square_p, float64_inclusion
-from tests.toys import PARAMS, SAMPLERS, TOY, K, run, sequences
+from tests.toys import (
+    PARAMS,
+    SAMPLERS,
+    SMALL,
+    TOY,
+    WIDE,
+    WIDE_PARAMS,
+    K,
+    final_sets,
+    run,
+    sequences,
+)
 
-# Three possible tokens of the four keep every run of width 3 countable.
-SMALL = np.where(np.arange(4) == 3, -np.inf, PARAMS).astype(np.float32)
-WIDE = ToyDecoder(vocabulary=150, depth=2)
-WIDE_PARAMS = np.random.default_rng(2).normal(size=(151, 150)).astype(np.float32) * 0.3
+pytestmark = pytest.mark.optimised
+
 peaked_and_flat = pytest.mark.parametrize("temperature", [0.4, 2.0], ids=["peaked", "flat"])
-
-
-def final_sets(beams):
-    return [frozenset(results) for results in sequences(beams)]
 
 
 def chances_of_sets(runs):
@@ -36,14 +40,25 @@ def chances_of_sets(runs):
 
 
 @peaked_and_flat
-def test_cpsbs_sets_follow_the_design_and_a_wrong_sampler_does_not(temperature, engine):
+def test_cpsbs_sets_follow_the_design_and_a_wrong_sampler_does_not(temperature):
     design = chances_of_sets(exact.every_run(TOY.enumerate(SMALL, temperature), K))
     assert chi_square_p(final_sets(run(CPSBS(K), SMALL, temperature)), design) > LEVEL
     assert chi_square_p(final_sets(run(StochasticBeam(K), SMALL, temperature)), design) < LEVEL
 
 
 @peaked_and_flat
-def test_the_exact_expectation_of_the_loops_ht_weights_is_the_truth(temperature, engine):
+@pytest.mark.parametrize("method", set_designs.DESIGNS)
+def test_sets_by_size_follow_their_own_design_and_no_other(method, temperature):
+    """All three aim at the same inclusion probabilities, so only whole sets tell them apart."""
+    found = final_sets(run(SAMPLERS[method](K), SMALL, temperature))
+    for name, design in set_designs.DESIGNS.items():
+        chances = set_designs.chances_of_sets(design, TOY.enumerate(SMALL, temperature), K)
+        assert sum(chances.values()) == pytest.approx(1)
+        assert (chi_square_p(found, chances) > LEVEL) == (name == method)
+
+
+@peaked_and_flat
+def test_the_exact_expectation_of_the_loops_ht_weights_is_the_truth(temperature):
     log_probs = TOY.enumerate(SMALL, temperature)
     runs = exact.every_run(log_probs, K)
     for tokens, log_prob in log_probs.items():
@@ -53,13 +68,13 @@ def test_the_exact_expectation_of_the_loops_ht_weights_is_the_truth(temperature,
     by_set = defaultdict(list)
     for _, results in runs:
         by_set[frozenset(results)].append(results)
-    beams = run(CPSBS(K), SMALL, temperature)
-    for found, log_weight in zip(sequences(beams)[:2000], beams.log_weight, strict=False):
+    beams = run(CPSBS(K), SMALL, temperature, runs=2000)
+    for found, log_weight in zip(sequences(beams), beams.log_weight, strict=True):
         options = [[log_probs[y] - np.log(r[y]) for y in found] for r in by_set[frozenset(found)]]
         assert np.abs(np.array(options) - log_weight).max(axis=1).min() < 1e-4
 
 
-def test_the_normalized_estimate_is_biased_as_labelled(engine):
+def test_the_normalized_estimate_is_biased_as_labelled():
     log_probs = TOY.enumerate(SMALL, 2.0)
     expected = 0
     for chance, results in exact.every_run(log_probs, K):
@@ -73,7 +88,7 @@ def test_the_normalized_estimate_is_biased_as_labelled(engine):
 
 
 @peaked_and_flat
-def test_inclusion_estimates_have_the_exact_mean(temperature, engine):
+def test_inclusion_estimates_have_the_exact_mean(temperature):
     log_probs = TOY.enumerate(SMALL, temperature)
     runs, tokens = exact.every_run(log_probs, K), exact.padded(list(log_probs), 3)
     truth = np.array([exact.inclusion(runs, y) for y in log_probs])
@@ -81,14 +96,15 @@ def test_inclusion_estimates_have_the_exact_mean(temperature, engine):
     shares = frequency_inclusion(beams, np.tile(tokens, (toys.RUNS, 1, 1)))
     seen = truth * toys.RUNS > 50
     assert_mean(shares[:, seen], truth[seen])
-    keys = jax.random.split(jax.random.key(0), (1, 500 * len(tokens), 2))
-    forced, target = np.tile(tokens, (1, 500, 1)), Target(temperature)
-    found = hindsight_log_inclusion(TOY, SMALL, jnp.zeros((1, 4)), keys, CPSBS(K), forced, target)
-    assert_mean(np.exp(found).reshape(500, -1) / truth, np.ones_like(truth))
+    keys = jax.random.split(jax.random.key(0), (len(tokens), 1, toys.BLOCK // 2, 2))
+    for own, sequence, pi in zip(keys, tokens, truth, strict=True):
+        forced = np.tile(sequence, (1, toys.BLOCK // 2, 1))
+        arguments = TOY, SMALL, jnp.zeros((1, 4)), own, CPSBS(K), forced, Target(temperature)
+        assert_mean(np.exp(hindsight_log_inclusion(*arguments)[0]) / pi, 1)
 
 
 @peaked_and_flat
-def test_hindsight_runs_follow_identity_15(temperature, engine):
+def test_hindsight_runs_follow_identity_15(temperature):
     log_probs = TOY.enumerate(SMALL, temperature)
     forced = min(log_probs, key=log_probs.get)
     runs = [(c / r[forced], r) for c, r in exact.every_run(log_probs, K) if forced in r]
@@ -98,7 +114,7 @@ def test_hindsight_runs_follow_identity_15(temperature, engine):
     assert chi_square_p(final_sets(beams), chances_of_sets(runs)) > LEVEL
 
 
-def test_hindsight_with_its_forced_item_in_the_tail(engine):
+def test_hindsight_with_its_forced_item_in_the_tail():
     log_probs = np.asarray(jax.nn.log_softmax(WIDE_PARAMS[0]), np.float64)
     forced, log_weights = int(log_probs.argmin()), log_probs - np.log1p(-np.exp(log_probs))
     beams = run(
@@ -114,7 +130,7 @@ def test_hindsight_with_its_forced_item_in_the_tail(engine):
 
 
 @pytest.mark.parametrize("weight_temperature", [0.5, 2.0])
-def test_the_loops_inclusion_is_exact_for_likely_and_unlikely_tokens(weight_temperature, engine):
+def test_the_loops_inclusion_is_exact_for_likely_and_unlikely_tokens(weight_temperature):
     p = np.concatenate([[0.3, 0.1, 0.03, 0.0157, 0.0155], np.linspace(1, 2, 145)])
     p[5:] *= (1 - p[:5].sum()) / p[5:].sum()
     params = np.broadcast_to(np.log(p), (151, 150)).astype(np.float32)
@@ -125,11 +141,9 @@ def test_the_loops_inclusion_is_exact_for_likely_and_unlikely_tokens(weight_temp
     np.testing.assert_allclose(np.exp(beams.log_prob - beams.log_weight), pi[tokens], rtol=1e-5)
 
 
-@pytest.mark.parametrize("method", ["cpsbs", "calibrated", "pivotal"])
-def test_weights_are_unbiased_with_most_mass_in_the_tail(method, engine):
+def assert_unbiased_in_the_tail(beams):
     log_probs = WIDE.enumerate(WIDE_PARAMS)
     p, tokens = np.exp(list(log_probs.values())), exact.padded(list(log_probs), 2)
-    beams = run(SAMPLERS[method](2), WIDE_PARAMS, 1.0, WIDE)
     assert all(len(set(results)) == 2 for results in sequences(beams))
     # Ten classes by probability at each place. The head holds 64 of the second step's 300.
     rank = np.argsort(np.argsort(-WIDE_PARAMS, axis=1), axis=1) // 15
@@ -142,8 +156,13 @@ def test_weights_are_unbiased_with_most_mass_in_the_tail(method, engine):
     assert_mean(weighted_estimate(beams.log_weight, classes(beams.tokens)), p @ classes(tokens))
 
 
+@pytest.mark.parametrize("method", ["cpsbs", "calibrated", "pivotal"])
+def test_weights_are_unbiased_with_most_mass_in_the_tail(method):
+    assert_unbiased_in_the_tail(run(SAMPLERS[method](2), WIDE_PARAMS, 1.0, WIDE))
+
+
 @peaked_and_flat
-def test_sbs_is_sequential_sampling_without_replacement(temperature, engine):
+def test_sbs_is_sequential_sampling_without_replacement(temperature):
     p = {y: np.exp(x) for y, x in TOY.enumerate(SMALL, temperature).items()}
     design = defaultdict(float)
     for a, b, c in itertools.permutations(p, 3):
@@ -153,7 +172,7 @@ def test_sbs_is_sequential_sampling_without_replacement(temperature, engine):
 
 
 @pytest.mark.parametrize("temperature", [0.1, 0.4, 2.0])
-def test_sum_and_sample_is_a_beam_and_one_exact_draw_from_the_rest(temperature, engine):
+def test_sum_and_sample_is_a_beam_and_one_exact_draw_from_the_rest(temperature):
     log_probs = TOY.enumerate(PARAMS, temperature)
     beam = set(toys.plain_beam_search(log_probs, K - 1))
     rest = {y: np.exp(x) for y, x in log_probs.items() if y not in beam}
@@ -167,14 +186,14 @@ def test_sum_and_sample_is_a_beam_and_one_exact_draw_from_the_rest(temperature, 
 
 
 @peaked_and_flat
-def test_annealed_cpsbs_is_beam_search(temperature, engine):
+def test_annealed_cpsbs_is_beam_search(temperature):
     beam = toys.plain_beam_search(TOY.enumerate(PARAMS, temperature), K)
-    annealed = run(CPSBS(K, weight_temperature=1e-4), temperature=temperature)
+    annealed = run(CPSBS(K, weight_temperature=1e-4), temperature=temperature, runs=toys.BLOCK)
     assert all(results == beam for results in sequences(annealed))
     assert not CPSBS(K, weight_temperature=1e-4).unbiased
 
 
-def test_truncation_is_labelled_biased_and_reports_what_it_dropped(engine):
+def test_truncation_is_labelled_biased_and_reports_what_it_dropped():
     strategy = CPSBS(K, keep_mass=0.8)
     beams = run(strategy, temperature=2.0)
     total, dropped = np.exp(beams.log_weight).sum(axis=1), beams.report["dropped_mass"]
@@ -182,7 +201,7 @@ def test_truncation_is_labelled_biased_and_reports_what_it_dropped(engine):
     assert_mean(total + dropped, 1.0)
 
 
-def test_sampling_without_replacement_from_a_nucleus(engine):
+def test_sampling_without_replacement_from_a_nucleus():
     p = np.asarray(jax.nn.softmax(PARAMS))
     above = (p[:, None, :] * (p[:, None, :] > p[:, :, None])).sum(axis=2)
     log_probs = TOY.enumerate(np.where(above < 0.7, PARAMS, -np.inf))

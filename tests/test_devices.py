@@ -1,12 +1,16 @@
 """Several devices, and several processes, give one device's results."""
 
+import json
 import os
 import socket
 import subprocess
+import sys
 
 import pytest
 
-from tests.support import COMMAND, records
+from tests import sharded
+from tests.support import COMMAND, ROOT, records
+from tests.test_families import with_words
 
 
 @pytest.fixture
@@ -45,3 +49,25 @@ def test_two_processes_on_loopback(arguments):
         for run in runs:
             run.kill()
     assert_same_results()
+
+
+# Four devices make two teams of two shards, or one of four, which must split a key-value head.
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("name", "shards", "tuning"),
+    [
+        pytest.param("llama", 2, "accelerator", marks=pytest.mark.core),
+        ("gemma3", 4, "accelerator"),
+        ("bart", 2, "cpu"),
+        ("mt5", 4, "cpu"),
+    ],
+)
+def test_shards_give_one_devices_results(tmp_path, tiny_folder, name, shards, tuning):
+    folder = with_words(tmp_path, tiny_folder, name)
+    command = sys.executable, "-m", "tests.sharded", folder, str(shards)
+    environment = on_cpus(4) | {"CPSBS_TUNING": tuning}
+    found = json.loads(subprocess.check_output(command, env=environment, cwd=ROOT))
+    expected = sharded.figures(folder, 1)
+    assert found["shares"] == [1 / shards] and found["tokens"] == expected["tokens"]
+    assert found["log_probs"] == pytest.approx(expected["log_probs"], abs=1e-3)

@@ -27,6 +27,7 @@ def test_weighted_estimates_of_a_vector_ignore_empty_slots():
     np.testing.assert_allclose(traced, [5 / 3, 50 / 3], rtol=1e-6)
 
 
+@pytest.mark.core
 def test_the_interval_is_students():
     values = np.random.default_rng(0).normal(size=7)
     expected = stats.ttest_1samp(values, 0).confidence_interval()

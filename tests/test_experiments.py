@@ -58,6 +58,7 @@ def test_a_killed_run_resumes_to_the_same_results(tmp_path):
         assert (killed / name).read_bytes() == (whole / name).read_bytes()
 
 
+@pytest.mark.core
 def test_a_test_set_comes_through_sacrebleus_loader(tmp_path, monkeypatch):
     monkeypatch.setattr(DATASETS["wmt14"], "_outdir", str(tmp_path))
     for field in DATASETS["wmt14"].fieldnames("en-fr"):

@@ -7,9 +7,9 @@ import pytest
 
 import cpsbs_jax
 from tests.test_models import variant
+from tests.variants import TOKENS
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-NEWER = ["llama3", "mistral", "qwen3", "gemma3", "mt5", "bart", "m2m_100"]
 
 
 def with_words(folder, tiny_folder, name, **change):
@@ -18,8 +18,9 @@ def with_words(folder, tiny_folder, name, **change):
     return folder
 
 
+# With T5, which the other tests train, these two have every kind of layer with parameters.
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NEWER)
+@pytest.mark.parametrize("name", ["gemma3", "bart"])
 def test_a_family_trains_and_its_export_loads(cpsbs, tmp_path, tiny_folder, name):
     folder = with_words(tmp_path / "model", tiny_folder, name)
     (tmp_path / "one").write_text("a b c\n")
@@ -62,7 +63,7 @@ def test_a_source_gets_its_language_tag_whatever_the_file_was_saved_with(tmp_pat
 
 @pytest.mark.torch
 @pytest.mark.parametrize("kind", ["qwen3", "mistral", "gemma3_text", "mt5", "bart", "m2m_100"])
-def test_what_transformers_saves_decodes_with_its_log_probs(tmp_path, tiny_folder, kind):
+def test_what_transformers_saves_has_its_log_probs(tmp_path, tiny_folder, kind):
     from tests.torch_toys import forced_log_prob, random_model
 
     module = random_model(kind)
@@ -70,9 +71,13 @@ def test_what_transformers_saves_decodes_with_its_log_probs(tmp_path, tiny_folde
     module.save_pretrained(tmp_path)
     shutil.copy(tiny_folder / "tokenizer.json", tmp_path)
     model, sources = cpsbs_jax.load(tmp_path, backend="flax"), [[3, 4, 5, 6, 7, 8, 9], [9, 4]]
-    samples = cpsbs_jax.sample(model, sources, method="beam", k=3, max_new_tokens=12)
-    for source, sample in zip(sources, samples, strict=True):
-        for found in sample.hypotheses:
+    if kind in ("gemma3_text", "bart"):  # The loop, for windows and for an encoder.
+        samples = cpsbs_jax.sample(model, sources, method="beam", k=3, max_new_tokens=12)
+        results = [sample.hypotheses for sample in samples]
+    else:
+        results = [[score] for score in cpsbs_jax.score(model, sources, [TOKENS, TOKENS[:3]])]
+    for source, own in zip(sources, results, strict=True):
+        for found in own:
             start = (0, 7) if kind == "bart" else (0,)
             expected = forced_log_prob(module, source, found.tokens, start)
             assert found.log_prob == pytest.approx(expected, abs=2e-3)

@@ -115,6 +115,7 @@ def test_a_refused_architecture_downloads_no_weights_and_names_the_extra(
 
 
 @pytest.mark.parametrize("status", [404, 503])
+@pytest.mark.core
 def test_a_mirror_with_no_listing_is_asked_for_each_file(folder, monkeypatch, status):
     def refusal(status):
         error = errors.LocalEntryNotFoundError("not served")
@@ -143,6 +144,7 @@ def test_a_mirror_with_no_listing_is_asked_for_each_file(folder, monkeypatch, st
         (errors.RevisionNotFoundError, "no revision 'v2'"),
     ],
 )
+@pytest.mark.core
 def test_the_hubs_reason_is_given(cpsbs, monkeypatch, error, cause):
     hub = mock.Mock(side_effect=error("401 Client Error.\n\nMore.", response=mock.MagicMock()))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", hub)

@@ -36,13 +36,15 @@ def log_probs(checkpoint, logits=forced_logits, dtype="float32"):
 
 
 @pytest.mark.parametrize("logits", [forced_logits, stepped_logits])
-@pytest.mark.parametrize("name", VARIANTS)
-@pytest.mark.core
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.core] * (n == "gemma3")) for n in VARIANTS]
+)
 def test_variants_match_transformers(tmp_path, name, logits):
     found = log_probs(variant(tmp_path, name), logits)
     np.testing.assert_allclose(found, EXPECTED[name]["log_probs"], atol=1e-4)
 
 
+@pytest.mark.core
 def test_sharded_bfloat16_checkpoints(tmp_path):
     stored = variant(tmp_path, "qwen2", shards=3, dtype=ml_dtypes.bfloat16)
     assert stored.params("bfloat16")["embedding"].dtype == jnp.bfloat16

@@ -70,8 +70,10 @@ def test_mypy_sees_every_public_name_and_option(tmp_path):
         "cpsbs_jax.estimate(model, ['a'], temprature=1)\n"
         "cpsbs_jax.sample(model, ['a'], k='many')\n"
     )
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", str(tmp_path / "user.py")]
-    report = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
+    # With the settings of `make lint`, so that the two share a cache.
+    command = [sys.executable, "-m", "mypy", str(tmp_path / "user.py")]
+    lines = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.splitlines()
+    report = "\n".join(line for line in lines if "user.py:" in line)
     assert (
         'type is "Any"' not in report
         and report.count("Revealed type") == len(cpsbs_jax.__all__) + 1

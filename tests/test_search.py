@@ -10,7 +10,7 @@ from cpsbs_jax.models import ToyDecoder
 from cpsbs_jax.rerank.length_model import LengthModel
 from cpsbs_jax.strategies import CPSBS, BeamSearch, DiverseBeam, ScoredBeam
 from tests import toys
-from tests.toys import PARAMS, TOY, K, run, sequences
+from tests.toys import BLOCK, PARAMS, TOY, K, run, sequences
 
 ATTENTION = np.float32([[0.1, 0.1], [0.7, 0.0], [0.1, 0.6], [0.3, 0.3]])
 FLAT_LENGTHS = np.zeros((1, 1, 4), np.float32)
@@ -41,7 +41,7 @@ def scored(k, params=PARAMS, lengths=FLAT_LENGTHS, **options):
 def test_beam_search_equals_a_plain_one(seed):
     params = np.random.default_rng(seed).normal(size=PARAMS.shape).astype(np.float32)
     expected = toys.plain_beam_search(TOY.enumerate(params), K)
-    assert sequences(run(BeamSearch(K), params))[0] == expected
+    assert sequences(run(BeamSearch(K), params, runs=BLOCK))[0] == expected
     assert sequences(scored(K, params))[0] == expected
 
 
@@ -117,8 +117,8 @@ def test_the_sibling_penalty_spreads_the_beam_over_parents():
 
 def test_diverse_beam_search():
     greedy = toys.plain_beam_search(TOY.enumerate(PARAMS), 1)
-    assert sequences(run(DiverseBeam(K, diversity_penalty=0.0)))[0] == greedy * K
-    apart = sequences(run(DiverseBeam(K, diversity_penalty=1e38)))[0]
+    assert sequences(run(DiverseBeam(K, diversity_penalty=0.0), runs=BLOCK))[0] == greedy * K
+    apart = sequences(run(DiverseBeam(K, diversity_penalty=1e38), runs=BLOCK))[0]
     assert len({y[0] for y in apart}) == K and greedy[0] in apart
     crowded = run(DiverseBeam(6, groups=3, diversity_penalty=1e38), runs=1)
     assert crowded.valid.all() and np.isfinite(crowded.log_prob).all()

@@ -57,7 +57,7 @@ def test_only_a_line_feed_ends_a_line(saved):
         ("café\n".encode("utf-16"), r"file.txt.*--encoding"),
         ("cafe\n".encode("utf-16-le"), r"file.txt.*--encoding"),
         (b"one\rtwo\r", "only CR line ends"),
-        (b"ok\n" + b"x" * 100_001, "line 2, has 100,001 characters; the limit is 100,000"),
+        (b"ok\n" + b"x" * 800_001, "line 2, has 800,001 characters; the limit is 800,000"),
     ],
     ids=["latin-1", "utf-16", "no-mark", "cr", "long"],
 )

@@ -174,11 +174,13 @@ def test_a_rendered_prompt_is_named_and_can_be_given_as_it_is(folders):
         ("{% if documents is not none %}read{% endif %}a", "a"),
     ],
 )
+@pytest.mark.core
 def test_a_chat_template_gives_the_text_that_transformers_gives(tmp_path, template, text):
     model = cpsbs_jax.load(write_causal(tmp_path, "byte_level", template), chat=True)
     assert model.tokenizer.decode(model.encode_source("é<")) == text
 
 
+@pytest.mark.core
 def test_a_chat_template_runs_in_the_sandbox(tmp_path):
     model = cpsbs_jax.load(write_causal(tmp_path, "byte_level", "{{ messages.pop() }}"), chat=True)
     with pytest.raises(ValueError, match="unsafe"):

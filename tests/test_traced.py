@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 import cpsbs_jax
-from cpsbs_jax.backends.flax import runner, traced
+from cpsbs_jax.backends.flax import compiled, traced
 from tests.test_public import Mine
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -31,7 +31,7 @@ def test_a_kept_trace_gives_the_same_results_and_a_damaged_one_is_replaced(
     monkeypatch.setattr(traced, "folder", tmp_path)
     assert sample() == expected != other
     (file,) = tmp_path.iterdir()
-    with mock.patch.object(runner, "_decode", side_effect=AssertionError("traced again")):
+    with mock.patch.object(compiled, "advance", side_effect=AssertionError("traced again")):
         assert sample(seed=1, temperature=3) == other
     file.write_bytes(file.read_bytes()[:100])
     assert sample() == expected and file.stat().st_size > 100

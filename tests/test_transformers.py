@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import cpsbs_jax
-from cpsbs_jax.strategies.named import METHODS
 from tests.support import records
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
@@ -53,12 +52,11 @@ def test_log_probs_agree_with_a_teacher_forced_pass(kind, tokenizer):
     assert_teacher_forced(module, cpsbs_jax.from_transformers(module, tokenizer))
 
 
-@pytest.mark.parametrize("method", METHODS)
+# A sampler and a search. test_engines.py has every strategy.
+@pytest.mark.parametrize("method", ["cpsbs", "beam"])
 def test_both_back_ends_give_the_same_samples(tiny_model, on_torch, method):
-    # Rounding decides the exact ties that stratified pivotal sampling meets.
-    plain = {"stratify": False} if method == "pivotal" else {}
     ours, theirs = (
-        cpsbs_jax.sample(m, SOURCES, method=method, repeats=2, stop="c", **plain, **SHORT)
+        cpsbs_jax.sample(m, SOURCES, method=method, repeats=2, stop="c", **SHORT)
         for m in (tiny_model, on_torch)
     )
     for one, other in zip(ours, theirs, strict=True):

@@ -48,8 +48,10 @@ def only_ids(module):
 
 # Stratified pivotal sampling meets exact ties between parents of equal weight, and rounding decides
 # those. It does so between two batch sizes on one back end too.
-@pytest.mark.parametrize("how", [{"method": "cpsbs"}, {"method": "pivotal", "stratify": False}])
-@pytest.mark.parametrize("name", [T5S[0], CAUSAL[1]])
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [(T5S[0], {"method": "pivotal", "stratify": False}), (CAUSAL[1], {"method": "cpsbs"})],
+)
 def test_both_back_ends_give_the_same_samples(name, how):
     options = {"k": 5, "max_new_tokens": 12, "temperature": 0.7} | how
     ours, theirs = (

@@ -37,7 +37,7 @@ class TableModel(transformers.PreTrainedModel, transformers.GenerationMixin):
 
 
 def decode_in_torch(
-    decoder, params, inputs, keys, strategy, *, max_new_tokens, target, per_token, given=None
+    decoder, params, inputs, keys, strategy, *, max_new_tokens, target, per_token=None, given=None
 ):
     module = TableModel(params, isinstance(decoder, ToyDecoder))
     rules = Rules(strategy, target, decoder.eos_ids, max_new_tokens, per_token)

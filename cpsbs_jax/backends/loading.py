@@ -34,6 +34,7 @@ def load(
     revision: str | None = None,
     language: str | None = None,
     source_language: str | None = None,
+    model_shards: int = 1,
     **reading: Unpack[ReadingKeywords],
 ) -> Model:
     """A checkpoint with its tokenizer, for the text-level calls.
@@ -49,6 +50,7 @@ def load(
         revision: A branch, a tag or a commit on the hub.
         language: A speech model's language, or a multilingual model's target tag.
         source_language: A multilingual model's source tag, if it takes one.
+        model_shards: Splits a Flax model's weights and cache over this many devices.
         **reading: `control_tokens="prefix"` lets text such as </s> in the prefix be a control
             token, and `"input"` in the inputs too. `date` is what a chat template prints as the
             date, in ISO form; by default, now. Paths of audio files are relative to `audio_folder`.
@@ -57,6 +59,8 @@ def load(
         raise ValueError(f"load takes a name or a folder; {USE_FROM_TRANSFORMERS}")
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
+    if type(model_shards) is not int or model_shards < 1:
+        raise ValueError(f"model_shards must be a whole number from 1; got {model_shards!r}")
     how, checkpoint = Reading.of(reading), Checkpoint.find(name, revision, weights=False)
     if prefix is None:
         prefix = DEFAULT_PREFIX if name in (DEFAULT_MODEL, "t5-small") else checkpoint.prefix
@@ -68,15 +72,17 @@ def load(
             decoder, tokenizer = flax_loading.read(
                 checkpoint.with_weights(), precision, language, source_language
             )
-            params, limits = (
-                checkpoint.params(dtype),
-                (decoder.encoder_layers > 0, decoder.max_positions),
+            decoder, params, devices = flax_loading.read_weights(
+                checkpoint, decoder, dtype, model_shards
             )
-            return FlaxModel(decoder, params, prefix, chat, tokenizer, checkpoint, how, *limits)
+            more = decoder.encoder_layers > 0, decoder.max_positions, devices
+            return FlaxModel(decoder, params, prefix, chat, tokenizer, checkpoint, how, *more)
         except Unsupported as error:
             if backend == "flax":
                 raise ValueError(f"{error}; try backend transformers") from None
             reason = f"on Flax, {error}"
+    if model_shards > 1:
+        raise ValueError(f"model_shards is for the flax back end, and {reason}")
     _require_extra(reason)
     if precision != "highest":
         raise ValueError("precision is for the flax back end; PyTorch has settings of its own")
@@ -119,7 +125,7 @@ def from_transformers(
 def load_like(model: Model, name: str | os.PathLike[str]) -> Model:
     """Another checkpoint that reads its inputs as `model` does."""
     how: dict[str, Any] = dataclasses.asdict(model.reading)
-    return load(name, prefix=model.prefix, chat=model.chat, **how)
+    return load(name, prefix=model.prefix, chat=model.chat, model_shards=model.shards, **how)
 
 
 def check_model(model: object) -> None:

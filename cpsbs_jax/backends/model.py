@@ -86,6 +86,11 @@ class Model(abc.ABC):
         return self if self.chat else dataclasses.replace(cast(Any, self), chat=True)
 
     @property
+    def shards(self) -> int:
+        """The number of devices that the weights are split over."""
+        return 1
+
+    @property
     def hears(self) -> bool:
         """Whether its inputs are audio files."""
         return False

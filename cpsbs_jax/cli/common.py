@@ -30,6 +30,7 @@ class ModelFlags(Checked):
     backend: str = option(
         "auto", str, "flax, transformers, or auto: flax where it implements the checkpoint."
     )
+    model_shards: int = option(1, int, "Split a Flax model over this many devices.", 1)
     revision: str | None = option(None, str, "The model's branch, tag or commit on the hub.")
     language: str | None = option(
         None, str, "A speech model's language, or a multilingual model's target tag."

@@ -15,7 +15,7 @@ from cpsbs_jax.records.jsonl import Record, from_line, to_json, to_line
 NOTES_FORMAT = 1
 STANDARD_OUTPUT = ("-", "/dev/stdout")
 # These change a result only through rounding, so a run may go on under other values.
-_FREE = ("batch_size", "memory_gb")
+_FREE = ("batch_size", "memory_gb", "model_shards")
 
 
 def notes_path(records: Path) -> Path:

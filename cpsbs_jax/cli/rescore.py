@@ -34,6 +34,7 @@ class ScorerFlags(Checked):
     language_model: str | None = option(None, str, "A decoder-only model. Gives log p(text).")
     language_weight: float = option(1.0, float, "Its weight.")
     backend: str = option("auto", str, "For every model: flax, transformers or auto.")
+    model_shards: int = option(1, int, "Split each Flax model over this many devices.", 1)
     batch_size: int | None = option(None, int, "Texts at a time.", 1)
     memory_gb: float | None = option(None, float, "For each model; by default, 80%.", above=0)
 
@@ -57,7 +58,7 @@ def run(own: ScorerFlags, out: OutputFlags, text: TextFlags) -> None:
         (own.reverse_model, {"prefix": own.reverse_prefix}, own.reverse_weight, "reverse"),
         (own.language_model, {"prefix": ""}, own.language_weight, "language"),
     ]
-    backend: dict[str, Any] = {"backend": own.backend}
+    backend: dict[str, Any] = {"backend": own.backend, "model_shards": own.model_shards}
     scorers = [
         Scorer(load(name, **how, **backend), weight, direction)
         for name, how, weight, direction in terms

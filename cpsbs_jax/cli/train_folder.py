@@ -60,7 +60,7 @@ class TrainFolder:
             "settings": settings,
             "versions": storage.versions(),
         }
-        storage.require_same(notes["settings"], settings, self.path, free=["memory_gb"])
+        storage.require_same(notes["settings"], settings, self.path, ["memory_gb", "model_shards"])
         if corrected and self.saved_steps and "edition" not in notes:
             notes["corrected"] = corrections.message(f"step {self.saved_steps[-1] + 1}", corrected)
         notes |= {"edition": corrections.EDITION, "settings": settings} | more

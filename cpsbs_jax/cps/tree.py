@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from cpsbs_jax.arrays import blocks, takes_first
+from cpsbs_jax.hardware import tuning
 
 # (state, left masses [D], right masses [D], fresh uniforms [D]) -> goes left [D], state
 Turn = Callable[[Any, Array, Array, Array], tuple[Array, Any]]
@@ -76,5 +77,6 @@ def _walk(uniforms: Array, children: Array, state: Any, turn: Turn) -> tuple[Arr
         left, state = turn(state, pair[:, 0], pair[:, 1], u)
         return (2 * node + ~left, state), None
 
-    (node, state), _ = lax.scan(level, (jnp.ones(walkers, jnp.int32), state), uniforms)
+    root = jnp.ones(walkers, jnp.int32)
+    (node, state), _ = lax.scan(level, (root, state), uniforms, unroll=tuning().scan_unroll)
     return node - width, state

@@ -3,9 +3,8 @@
 import math
 from typing import NamedTuple
 
-# A run's cache grows as its width times max_new_tokens. The width must not follow the memory at
-# hand, or results would.
-_MOST_TOKENS, _WIDEST, _NARROWEST = 1 << 16, 256, 16
+# The width must not follow the memory at hand, or results would.
+_WIDEST = 256
 # A constraint's weights do not sum to 1, so its error can only come from independent runs.
 _CONSTRAINED_RUNS = 4
 
@@ -15,9 +14,8 @@ class Split(NamedTuple):
     runs: int
 
 
-def split(budget: int, max_new_tokens: int, constrained: bool, least_runs: int = 1) -> Split:
+def split(budget: int, constrained: bool, least_runs: int = 1) -> Split:
     """As few runs as can be: at a low temperature the error falls much faster than width^−½."""
-    widest = min(max(_MOST_TOKENS // max_new_tokens, _NARROWEST), _WIDEST)
     least_runs = min(_CONSTRAINED_RUNS if constrained else least_runs, budget)
-    runs = max(math.ceil(budget / widest), least_runs)
+    runs = max(math.ceil(budget / _WIDEST), least_runs)
     return Split(math.ceil(budget / runs), runs)

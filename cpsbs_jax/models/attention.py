@@ -1,4 +1,4 @@
-"""Attention as partial softmaxes that merge, so that keys can stay in pieces."""
+"""Attention as a softmax that goes on from earlier keys, so that keys can stay in pieces."""
 
 from typing import NamedTuple
 
@@ -21,35 +21,51 @@ class Partial(NamedTuple):
     total: Array  # Σ exp(score − peak)
     values: Array  # Σ exp(score − peak)·value, [n, heads, d]
 
-    def merge(self, other: "Partial") -> "Partial":
-        peak = jnp.maximum(self.peak, other.peak)
-        mine, theirs = jnp.exp(self.peak - peak), jnp.exp(other.peak - peak)
-        values = self.values * mine[..., None] + other.values * theirs[..., None]
-        return Partial(peak, self.total * mine + other.total * theirs, values)
-
     def result(self) -> Array:
         return self.values / self.total[..., None]
 
 
-def attend(queries: Array, memory: Memory, bias: Array, precision: str) -> tuple[Partial, Array]:
+def attend(
+    queries: Array, memory: Memory, bias: Array, precision: str, before: Partial | None = None
+) -> tuple[Partial, Array]:
     """Queries [n, heads, d] on memory by head, with a bias that broadcasts to [n, heads, s].
 
-    The bias is −inf at hidden keys, and leaves at least one. Also returns exp(score − peak).
+    The bias is −inf at hidden keys, and leaves at least one. The result includes the attention
+    `before`, over other keys. Also returns exp(score − peak).
     """
     n, heads, size = queries.shape
+
+    def product(grouped: Array, stored: Array, kv_axis: int) -> Array:
+        axes = ((3,), (1,)), ((kv_axis,), (0,))
+        return lax.dot_general(grouped.astype(stored.dtype), stored, axes, precision, jnp.float32)
+
     grouped = queries.reshape(n, len(memory.keys), -1, size)
-    scores = lax.dot_general(grouped, memory.keys, (((3,), (1,)), ((1,), (0,))), precision)
+    scores = product(grouped, memory.keys, kv_axis=1)
     scores = scores.swapaxes(0, 1).reshape(n, heads, -1) + bias
     peak = lax.stop_gradient(scores.max(axis=-1))
+    if before is not None:
+        peak = jnp.maximum(peak, before.peak)
     shares = jnp.exp(scores - peak[..., None])
     grouped = shares.reshape(*grouped.shape[:3], -1).swapaxes(0, 1)
-    values = lax.dot_general(grouped, memory.values, (((3,), (1,)), ((0,), (0,))), precision)
-    return Partial(peak, shares.sum(axis=-1), values.swapaxes(0, 1).reshape(n, heads, size)), shares
+    values = product(grouped, memory.values, kv_axis=0).swapaxes(0, 1).reshape(n, heads, size)
+    total = shares.sum(axis=-1)
+    if before is not None:
+        kept = jnp.exp(before.peak - peak)
+        total, values = total + kept * before.total, values + kept[..., None] * before.values
+    return Partial(peak, total, values), shares
 
 
 def by_head(memory: Memory) -> Memory:
     """Keys and values [s, kv_heads, d] as [kv_heads, d, s] and [kv_heads, s, d], for `attend`."""
     return Memory(memory.keys.transpose(1, 2, 0), memory.values.swapaxes(0, 1))
+
+
+def overwrite(memory: Memory, part: Memory, first: Array) -> Memory:
+    """A memory by head, with `part` in place of its positions from `first` on."""
+    return Memory(
+        lax.dynamic_update_slice_in_dim(memory.keys, part.keys, first, axis=2),
+        lax.dynamic_update_slice_in_dim(memory.values, part.values, first, axis=1),
+    )
 
 
 def relative_bucket(offset: Array, buckets: int, reach: int, both_ways: bool) -> Array:

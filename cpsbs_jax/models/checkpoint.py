@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import json
+import math
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +51,12 @@ _EMBEDDINGS = (
     *("model.decoder.embed_tokens.weight", "encoder.embed_tokens.weight"),
     *("decoder.embed_tokens.weight", "lm_head.weight"),
 )
+
+
+def _dtype(name: str) -> np.dtype:
+    if name not in DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, got {name!r}")
+    return np.dtype(DTYPES[name])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,10 +192,19 @@ class Checkpoint:
         listed = (self.settings(file).get(name) for file in SETTINGS_FILES[1::-1])
         return next((ids for ids in listed if ids is not None), default)
 
-    def params(self, dtype: str = "float32") -> PyTree:
-        """The weights. Matrices take `dtype`; norms and biases stay float32."""
-        if dtype not in DTYPES:
-            raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, got {dtype!r}")
+    def weight_bytes(self, dtype: str) -> int:
+        """About what `params` takes, from the files' headers."""
+        names = {name for stored in self._description[1].values() for name in stored.names}
+        shapes = (self.tensors[n].get_slice(n).get_shape() for n in names & self.tensors.keys())
+        return sum(map(math.prod, shapes)) * _dtype(dtype).itemsize
+
+    def params(
+        self, dtype: str = "float32", place: Callable[[str, np.ndarray], jax.Array] | None = None
+    ) -> PyTree:
+        """The weights. Matrices take `dtype`; norms and biases stay float32.
+
+        `place(path, value)` puts each on its devices, in place of JAX's first.
+        """
         flat = {}
         for path, stored in self._description[1].items():
             for name in stored.names:
@@ -197,8 +214,8 @@ class Checkpoint:
             value = np.concatenate(parts) if len(parts) > 1 else parts[0]
             value = value.T if stored.transposed else value
             small = value.ndim == 1 or path.endswith("_bias")
-            value = np.ascontiguousarray(value, np.float32 if small else DTYPES[dtype])
-            flat[path] = jax.device_put(value)
+            value = np.ascontiguousarray(value, np.float32 if small else _dtype(dtype))
+            flat[path] = place(path, value) if place else jax.device_put(value)
         return traverse_util.unflatten_dict(flat, sep="/")
 
     def export(self, params: PyTree, prefix: str, folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -49,6 +50,13 @@ class Shape:
     head_norms: bool = False  # so has each head's query and key
     scale_from_one: bool = False  # a norm stores its scale less 1
     precision: str = "highest"
+    # A fused matrix holds its parts in so many groups, so that a shard has some of each part.
+    head_groups: int = 1
+    hidden_groups: int = 1
+
+    @property
+    def qkv_sizes(self) -> list[int]:
+        return [heads * self.head_size for heads in (self.heads, self.kv_heads, self.kv_heads)]
 
     def norm(self, name: str | None = None) -> nn.Module:
         if self.centred_norm:
@@ -78,6 +86,13 @@ def project(kernel: Array, x: Array, precision: str) -> Array:
             preferred_element_type=jnp.float32,
         )
     return product.T
+
+
+def unfuse(fused: Array, sizes: Sequence[int], groups: int) -> list[Array]:
+    """The parts [n, size] of a fused product [n, Σ sizes], each of whose groups has some of all."""
+    cuts = [end // groups for end in itertools.accumulate(sizes[:-1])]
+    parts = jnp.split(fused.reshape(len(fused), groups, -1), cuts, axis=2)
+    return [part.reshape(len(fused), -1) for part in parts]
 
 
 class Linear(nn.Module):
@@ -114,10 +129,11 @@ class Block(nn.Module):
             x += shape.norm(f"{part}_out_norm")(output) if shape.output_norms else output
             return shape.norm(f"{part}_norm")(x) if shape.post_norm else x
 
-        all_heads = shape.heads + 2 * shape.kv_heads
-        qkv = linear("qkv", all_heads * shape.head_size, shape.qkv_bias, input_of("attention", x))
-        cuts = [shape.heads, shape.heads + shape.kv_heads]
-        queries, keys, values = jnp.split(qkv.reshape(n, all_heads, -1), cuts, axis=1)
+        qkv = linear("qkv", sum(shape.qkv_sizes), shape.qkv_bias, input_of("attention", x))
+        queries, keys, values = (
+            part.reshape(n, -1, shape.head_size)
+            for part in unfuse(qkv, shape.qkv_sizes, shape.head_groups)
+        )
         if shape.head_norms:
             queries, keys = shape.norm("query_norm")(queries), shape.norm("key_norm")(keys)
         read, kept = attend(data, queries, Memory(keys, values))
@@ -128,10 +144,12 @@ class Block(nn.Module):
             queries = linear("cross_query", size, shape.cross_bias, input_of("cross", x))
             read, looked = cross(data, queries.reshape(n, shape.heads, -1))
             x = add_output("cross", shape.cross_bias, x, read)
-        up = linear("mlp_in", shape.hidden * (1 + shape.gated), shape.mlp_bias, input_of("mlp", x))
-        hidden = ACTIVATIONS[shape.activation](up[:, : shape.hidden])
+        sizes = [shape.hidden] * (2 if shape.gated else 1)
+        fused = linear("mlp_in", sum(sizes), shape.mlp_bias, input_of("mlp", x))
+        parts = unfuse(fused, sizes, shape.hidden_groups)
+        hidden = ACTIVATIONS[shape.activation](parts[0])
         if shape.gated:
-            hidden *= up[:, shape.hidden :]
+            hidden *= parts[1]
         return add_output("mlp", shape.mlp_bias, x, hidden), (kept, looked)
 
 

@@ -1,4 +1,4 @@
-"""The one beam loop: `steps`, and a Flax decoder's cache."""
+"""`decode`: the beam loop from start to end, as one pure function."""
 
 import functools
 
@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cpsbs_jax.search import batch
-from cpsbs_jax.search.batch import Runs
-from cpsbs_jax.search.cache.layout import Layout
-from cpsbs_jax.search.cache.prefixes import Prefixes, Rows
-from cpsbs_jax.search.chunks import zeros
+from cpsbs_jax.hardware import rooms, tuning
+from cpsbs_jax.search import batch, lanes
+from cpsbs_jax.search.cache.rows import Stepper
+from cpsbs_jax.search.chunks import take, update_live, zeros
+from cpsbs_jax.search.lanes import Lanes, Prefilled, Starts
 from cpsbs_jax.search.steps import PerToken, Rules
 from cpsbs_jax.targets.target import Target
 from cpsbs_jax.types import Beams, Decoder, PyTree, Strategy
@@ -51,39 +51,42 @@ def decode(
     if any(leaf.shape[:1] != keys.shape[:1] for leaf in jax.tree.leaves(inputs)):
         raise ValueError(f"every input array needs a leading axis of {len(keys)}, as keys has")
     rules = Rules(strategy, target or Target(), tuple(decoder.eos_ids), max_new_tokens, per_token)
-    return decode_in_pool(decoder, params, inputs, keys, rules, given)[0]
-
-
-def decode_in_pool(
-    decoder: Decoder,
-    params: PyTree,
-    inputs: PyTree,
-    keys: Array,
-    rules: Rules,
-    given: PyTree = None,
-    active: Array | None = None,
-    pool: list[PyTree] | None = None,
-) -> tuple[Beams, list[PyTree]]:
-    """`decode` for the `active` [B, R] runs alone, in a pool that the caller can use again."""
     rules.check()
-    examples = len(keys)
-    layout = Layout.plan(decoder, params, inputs, keys.shape, rules.strategy.k, rules.max_steps)
-    active = jnp.ones(keys.shape, bool) if active is None else active
-    cache = Prefixes(decoder, params, rules, layout)
-    shared, rows = cache.start(
-        inputs, active.any(axis=1), zeros(layout.pool) if pool is None else pool
+    stepper, starts = (
+        Stepper(decoder, params, rules),
+        Starts(keys, given, jnp.ones(keys.shape, bool)),
     )
+    one = lanes.prefill_shapes(decoder, params, inputs, max_new_tokens)
+    # Room costs a CPU no time, and within one program it could not save memory either.
+    sizes = [max_new_tokens] if tuning().piecewise else rooms(max_new_tokens)
+    stages = [lanes.shapes(stepper, one, starts, len(keys), room) for room in sizes]
+    read = _read(stepper, inputs, one, len(keys))
+    started = lanes.admit(stepper, lanes.blank(stages[0]), jnp.arange(len(keys)), read, starts)
+    return _run(stepper, started, stages[1:])
 
-    def step(carry: tuple[Array, Runs, Rows]) -> tuple[Array, Runs, Rows]:
-        t, runs, rows = carry
-        runs = batch.advance(rules, runs, rows.prediction)
-        parent_row, token, live = (
-            x.reshape(examples, -1) for x in (runs.row, runs.token, runs.run.live)
-        )
-        rows, row = cache.extend(shared, rows, parent_row, token, live, t)
-        return t + 1, runs._replace(row=row.reshape(runs.row.shape)), rows
 
-    # One flag stops the whole batch: a test for each example would select over the whole cache.
-    start = jnp.int32(0), batch.init(rules, keys, given, active, rows.prediction), rows
-    _, runs, rows = lax.while_loop(lambda carry: carry[1].run.live.any(), step, start)
-    return batch.finish(rules, runs, examples), rows.pool
+def _read(stepper: Stepper, inputs: PyTree, one: Prefilled, count: int) -> Prefilled:
+    """Prefills the inputs, as many at a time as keep attention's scores small."""
+    decoder, params, limit = stepper.decoder, stepper.params, stepper.rules.max_steps
+
+    def prefill(number: Array, _: PyTree) -> Prefilled:
+        return Prefilled(*decoder.prefill(params, take(inputs, number), limit)).without_entries()
+
+    length = max((x.shape[1] for x in jax.tree.leaves(inputs) if x.ndim > 1), default=1)
+    at_once = tuning().tokens_read // max(length, 1)
+    return update_live(prefill, zeros(one.without_entries(), count), jnp.ones(count, bool), at_once)
+
+
+def _run(stepper: Stepper, state: Lanes, larger: list[Lanes]) -> Beams:
+    """Runs to the end, and moves to the next of the `larger` shapes whenever the room is full."""
+    # One flag stops the whole batch: a test for each input would select over the whole cache.
+    state = lanes.advance(stepper, state, lambda now: now.busy.any() & ~now.full)
+
+    def finish(state: Lanes) -> Beams:
+        return batch.finish(stepper.rules, state.runs).with_width(stepper.rules.max_steps)
+
+    def grow(state: Lanes) -> Beams:
+        grown = jax.tree.map(lambda old, new: lanes.resized(old, new.shape), state, larger[0])
+        return _run(stepper, grown, larger[1:])
+
+    return lax.cond(state.busy.any(), grow, finish, state) if larger else finish(state)

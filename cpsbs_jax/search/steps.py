@@ -60,14 +60,14 @@ class Run(NamedTuple):
     target_state: Array  # [K]
     stepwise: Array | None
     failed: Array
+    cut: Array  # whether it has reached the limit
     steering: Steering | None  # under a constraint
 
     @property
     def live(self) -> Array:
         """The slots [K] whose next token is still to be chosen."""
         beam = self.hypotheses
-        has_room = beam.step < beam.tokens.shape[-1]
-        return (beam.log_prob > -jnp.inf) & ~beam.finished & (has_room & ~self.failed)[..., None]
+        return (beam.log_prob > -jnp.inf) & ~beam.finished & ~(self.cut | self.failed)[..., None]
 
 
 class Move(NamedTuple):
@@ -93,10 +93,12 @@ def predict(
     return Prediction(log_probs, offset, expected, coverage)
 
 
-def idle(like: Prediction) -> Prediction:
-    """The prediction for a slot that is not live: one child, token 0, of probability 1."""
-    blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like)
-    return blank._replace(log_probs=(blank.log_probs - jnp.inf).at[0].set(0.0))
+def or_idle(prediction: Prediction, live: Array) -> Prediction:
+    """A slot's prediction if it is live, and otherwise one child, token 0, of probability 1."""
+    idle = jax.tree.map(jnp.zeros_like, prediction)
+    is_first = jnp.arange(idle.log_probs.size) == 0
+    idle = idle._replace(log_probs=jnp.where(is_first, idle.log_probs, -jnp.inf))
+    return jax.tree.map(lambda own, other: jnp.where(live, own, other), prediction, idle)
 
 
 def init(
@@ -105,12 +107,16 @@ def init(
     given: PyTree = None,
     active: Array | bool = True,
     stepwise: Array | None = None,
+    room: int | None = None,
 ) -> Run:
-    """A run whose slot 0 holds the empty prefix. `stepwise` is the zero of `per_token`'s sum."""
+    """A run whose slot 0 holds the empty prefix. `stepwise` is the zero of `per_token`'s sum.
+
+    Its tokens have `room` for the limit, or for fewer, and then the caller widens them in time.
+    """
     strategy, k = rules.strategy, rules.strategy.k
     log_prob = jnp.where(active & (jnp.arange(k) == 0), 0.0, -jnp.inf).astype(jnp.float32)
     blank = jnp.zeros(k, jnp.int32)
-    tokens = jnp.zeros((k, rules.max_steps), jnp.int32)
+    tokens = jnp.zeros((k, room or rules.max_steps), jnp.int32)
     init_key, key = jax.random.split(key)
     if given is None:
         strategy_state = strategy.init(init_key)
@@ -124,14 +130,18 @@ def init(
         target_state=blank,
         stepwise=stepwise,
         failed=jnp.bool_(False),
+        cut=jnp.bool_(False),
         steering=Steering.start(log_prob) if rules.target.conditions else None,
     )
 
 
 def advance(rules: Rules, run: Run, seen: Prediction) -> tuple[Run, Move]:
-    """One step of a run that has a live slot. `seen` [K, ...] is `idle` for the other slots."""
+    """One step of a run that has a live slot. `seen` [K, ...] has been through `or_idle`."""
     every_token = jnp.arange(seen.log_probs.shape[1])
+    tokens = run.hypotheses.tokens
     beam = run.hypotheses._replace(
+        # Strategies and potentials see the limit's width. It costs nothing unless they read it.
+        tokens=jnp.pad(tokens, [(0, 0), (0, rules.max_steps - tokens.shape[1])]),
         ends=_follow(rules, run.target_state[:, None], every_token)[0],
         log_coverage=seen.log_coverage,
     )
@@ -157,7 +167,7 @@ def advance(rules: Rules, run: Run, seen: Prediction) -> tuple[Run, Move]:
     grows = ~beam.finished[parent]
     hypotheses = Hypotheses(
         step=beam.step + 1,
-        tokens=jnp.where(valid[:, None], beam.tokens[parent].at[:, beam.step].set(token), 0),
+        tokens=jnp.where(valid[:, None], tokens[parent].at[:, beam.step].set(token), 0),
         length=jnp.where(valid, beam.length[parent] + grows, 0),
         log_prob=log_prob,
         log_weight=log_prob if choice.log_weight is None else or_empty(choice.log_weight),
@@ -176,6 +186,7 @@ def advance(rules: Rules, run: Run, seen: Prediction) -> tuple[Run, Move]:
         target_state=target_state,
         stepwise=stepwise,
         failed=failed | draw_failed,
+        cut=hypotheses.step == rules.max_steps,
         steering=course,
     )
     return after, Move(parent, token, after.live)

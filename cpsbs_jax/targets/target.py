@@ -8,7 +8,7 @@ from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
-from cpsbs_jax.arrays import largest, nucleus_floor
+from cpsbs_jax.arrays import BLOCK, blocks, largest, nucleus_floor
 from cpsbs_jax.targets.constraints.constraint import Constraint
 
 # (tokens [T], length, finished) -> log φ
@@ -46,8 +46,9 @@ class Target(struct.PyTreeNode):
         """
         logits = logits.astype(jnp.float32)
         peak = jax.lax.stop_gradient(logits.max())
-        gaps = logits - peak
-        scaled = gaps / self.temperature
+        scaled = (logits - peak) / self.temperature
+        # From `scaled`, and not from the logits, so that one array is kept and not two.
+        model_log_norm = jnp.log(jnp.exp(scaled * self.temperature).sum())
         if self.top_k is not None and self.top_k < logits.size:
             scaled = jnp.where(scaled >= largest(scaled, self.top_k)[0][-1], scaled, -jnp.inf)
         if self.top_p is not None:
@@ -59,7 +60,7 @@ class Target(struct.PyTreeNode):
             floor = jnp.minimum(jnp.log(self.epsilon) + _log_norm(scaled), 0)
             scaled = jnp.where(scaled >= floor, scaled, -jnp.inf)
         log_norm = _log_norm(scaled)
-        offset = self.temperature * log_norm - jnp.log(jnp.exp(gaps).sum())
+        offset = self.temperature * log_norm - model_log_norm
         # A truncation's comparisons would hide a NaN logit.
         void = jnp.where(peak == -jnp.inf, -jnp.inf, jnp.nan).astype(jnp.float32)
         log_probs = jnp.where(jnp.isnan(offset), void, scaled - log_norm)
@@ -79,9 +80,14 @@ def _log_norm(gaps: Array) -> Array:
 
     Summing the other terms apart keeps 1 − p of the top token where p itself rounds to 1.
     """
-    mass = jnp.exp(gaps)
+    rows = blocks(gaps, BLOCK, -jnp.inf)
+    sums = jnp.exp(rows).sum(axis=1)
+    # Where that matters, the top token is in the block with the largest sum.
+    largest_block = sums.argmax()
+    mass = jnp.exp(rows[largest_block])
     top = jnp.floor(mass)
-    return jnp.log1p((mass - top).sum() + (top.sum() - 1))
+    others = sums.at[largest_block].set(0).sum() + (mass - top).sum()
+    return jnp.log1p(others + (top.sum() - 1))
 
 
 @_log_norm.defjvp

@@ -53,7 +53,7 @@ class Estimating:
         if options.budget is not None:
             controls = None if plan.constraint else _controls(model, by_line, plan, options)
             least_runs = controls.least_runs if controls else 1
-            k, runs = split(options.budget, options.max_new_tokens, controls is None, least_runs)
+            k, runs = split(options.budget, controls is None, least_runs)
             options = dataclasses.replace(options, k=k, repeats=runs)
             strategies = {DEFAULT_METHOD: controls.strategy(k) if controls else Pivotal(k)}
         self._runner, self._options = model.runner(self.inputs, options), options

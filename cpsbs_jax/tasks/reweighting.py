@@ -20,6 +20,7 @@ def hindsight_weights(
 
     Under keep_mass every forced run can give 0; then y keeps the weight from its own run.
     """
+    beams = beams.with_width(runner.options.max_new_tokens)
     forced, first = np.asarray(beams.tokens[beams.valid]), own.first * strategy.k
     batch = runner.batch(strategy.k, min(beams.valid.size * runs, _RUNS_AT_ONCE))
     parts = []
@@ -46,6 +47,8 @@ def frequency_weights(
     for group in _groups(own.runs, runs):
         request = Request(own.line, len(group) * runs, first=(own.first + group[0]) * runs)
         fresh = _by_group(runner.run(strategy, [request], batch, stream)[own.line], runs)
+        width = max(fresh.tokens.shape[-1], beams.tokens.shape[-1])
+        fresh, beams = fresh.with_width(width), beams.with_width(width)
         # One sequence at a time, as the comparison holds all that the fresh runs found.
         for slot in range(strategy.k):
             shares[group, slot] = frequency_inclusion(fresh, beams.tokens[group, slot, None])[:, 0]

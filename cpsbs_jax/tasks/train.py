@@ -17,7 +17,7 @@ from cpsbs_jax.backends.runner import Request
 from cpsbs_jax.hardware import tuning
 from cpsbs_jax.models.transformer import Transformer
 from cpsbs_jax.records.notices import WARNINGS
-from cpsbs_jax.search.cache.layout import size_in_bytes
+from cpsbs_jax.search.chunks import size_in_bytes
 from cpsbs_jax.strategies.named import build_strategies
 from cpsbs_jax.tasks.inputs import References, references_by_line
 from cpsbs_jax.tasks.outputs import Outputs
@@ -51,6 +51,8 @@ class Training:
     ):
         if not isinstance(model, FlaxModel) or not isinstance(model.decoder, Transformer):
             raise ValueError("training needs a checkpoint that the flax back end implements")
+        if model.shards > 1:
+            raise ValueError("training runs on one device, so it takes no model_shards")
         self._model, self._decoder, self._recipe = model, model.decoder, RECIPES[options.loss]
         self._sources, self._options = list(map(model.source_text, sources)), options
         self._references = references_by_line(references, len(sources))
@@ -121,7 +123,6 @@ class Training:
         runner.use_params(self.model_at(state).params)
         requests = [Request(n, options.repeats, first=state.step * options.repeats) for n in lines]
         found = runner.run(self._strategy, requests, self._batch, _STREAM)
-        runner.release()
         reward = np.stack([self._rewards(line, found[line]) for line in lines])
         beams = jax.tree.map(lambda *parts: np.stack(parts), *(found[line] for line in lines))
         figures = {
@@ -133,7 +134,7 @@ class Training:
         references = pad(targets, max(size, _bucket(max(map(len, targets)))))
         inputs = self._recipe.trained.loss_inputs(pad(sources, size), references)
         steps = min(max(size, _bucket(int(beams.length.max()))), options.max_new_tokens)
-        beams = beams._replace(tokens=beams.tokens[..., :steps])
+        beams = beams.with_width(steps)
         scale = 100 if options.metric in metrics.SACREBLEU_METRICS else 1
         return training.Rollouts.of(inputs, beams, reward / scale), figures
 

@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-MAX_LINE_CHARACTERS = 100_000
+MAX_LINE_CHARACTERS = 800_000
 # How gzip, zip, xz, zstd and bzip2 files begin.
 _COMPRESSED = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh91AY&SY")
 _GIVE_ENCODING = "give its encoding, as in --encoding=utf-16 or --encoding=cp1252"

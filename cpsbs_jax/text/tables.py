@@ -88,6 +88,7 @@ def _delimited(text: str, name: str) -> list[Row]:
         delimiter = csv.Sniffer().sniff(header, _DELIMITERS).delimiter
     except csv.Error:
         delimiter = _NO_DELIMITER
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # we have a limit of our own
     reader = csv.reader(
         io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True, strict=True
     )

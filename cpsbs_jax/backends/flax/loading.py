@@ -1,12 +1,17 @@
-"""A checkpoint as a Flax model, with the language tags that it is asked for."""
+"""A checkpoint as a Flax model, with the language tags and the shards that it is asked for."""
 
 import dataclasses
+import functools
 
+from cpsbs_jax.backends import memory
+from cpsbs_jax.backends.flax import shards
+from cpsbs_jax.backends.flax.devices import Devices
 from cpsbs_jax.backends.forced import find_tag, first_ids, language_tags
 from cpsbs_jax.models.checkpoint import Checkpoint
 from cpsbs_jax.models.transformer import Transformer
 from cpsbs_jax.text.pieces import JsonPieces
 from cpsbs_jax.text.tokenizer import Tokenizer
+from cpsbs_jax.types import PyTree
 
 _FORCES_TOKENS = ("bart", "m2m_100")
 _DEFAULT_SOURCES = "eng_Latn", "en"  # of NLLB's and M2M100's tokenizers
@@ -28,6 +33,25 @@ def read(
         start_ids = first_ids(start, forced, tag, [ids[each] for each in tags.values()])
         decoder = dataclasses.replace(decoder, start_ids=start_ids)
     return decoder, tokenizer
+
+
+def read_weights(
+    checkpoint: Checkpoint, decoder: Transformer, dtype: str, count: int
+) -> tuple[Transformer, PyTree, Devices | None]:
+    """The weights in `count` shards, the decoder for them, and the devices if they are several."""
+    weights, device = checkpoint.weight_bytes(dtype), memory.device_bytes()
+    if weights / count > device:
+        enough = memory.shards_for(weights, 0.8 * device)
+        raise ValueError(
+            f"the weights take {weights / memory.GB:.1f} GB in {dtype}, and a device has "
+            f"{device / memory.GB:.1f} GB; model_shards = {enough} would fit"
+        )
+    if count == 1:
+        return decoder, checkpoint.params(dtype), None
+    devices = Devices.of(count, decoder.shape.kv_heads)
+    decoder = shards.for_devices(decoder, devices)
+    place = functools.partial(shards.place_weight, decoder.shape, devices)
+    return decoder, checkpoint.params(dtype, place), devices
 
 
 def _tag_sources(

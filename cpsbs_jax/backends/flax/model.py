@@ -12,6 +12,7 @@ import jax
 import tokenizers
 
 from cpsbs_jax.backends import memory
+from cpsbs_jax.backends.flax.devices import Devices
 from cpsbs_jax.backends.flax.padding import pad, padded_length
 from cpsbs_jax.backends.flax.runner import FlaxRunner
 from cpsbs_jax.backends.flax.scorer import FlaxScorer
@@ -27,7 +28,8 @@ from cpsbs_jax.backends.reading import Reading, ReadingKeywords
 from cpsbs_jax.models.checkpoint import Checkpoint
 from cpsbs_jax.models.transformer import QUERY_BLOCK, Prompt, Transformer
 from cpsbs_jax.options import Options, ScoreOptions
-from cpsbs_jax.search.cache.layout import Shapes, prefill_shapes, size_in_bytes
+from cpsbs_jax.search.chunks import size_in_bytes
+from cpsbs_jax.search.lanes import Prefilled, prefill_shapes
 from cpsbs_jax.text.lines import check_segment
 from cpsbs_jax.text.pieces import JsonPieces
 from cpsbs_jax.text.tokenizer import Tokenizer
@@ -50,8 +52,17 @@ class FlaxModel(Model):
     reading: Reading = dataclasses.field(default_factory=Reading)
     has_encoder: bool = False
     max_positions: int | None = None
+    sharded_over: Devices | None = None
 
     backend = "flax"
+
+    @property
+    def devices(self) -> Devices:
+        return self.sharded_over or Devices.of()
+
+    @property
+    def shards(self) -> int:
+        return self.sharded_over.shards if self.sharded_over else 1
 
     @property
     def eos_ids(self) -> tuple[int, ...]:
@@ -100,19 +111,25 @@ class FlaxModel(Model):
         if not isinstance(decoder, HasCoverage) or jax.eval_shape(decoder.coverage, cache) is None:
             raise ValueError("a coverage penalty needs a model with cross-attention")
 
-    def shapes(self, length: int, steps: int) -> Shapes:
+    def shapes(self, length: int, steps: int) -> Prefilled:
         """Of (shared, cache, logits), for a source of this length."""
         return prefill_shapes(self.decoder, self.params, pad([[]], padded_length(length)), steps)
 
-    def attention_bytes(self, length: int) -> int:
-        """The attention scores of one input of this padded length."""
+    @property
+    def score_bytes(self) -> float:
+        """What attention takes on one device, for each pair of a query and a key."""
         if not isinstance(self.decoder, Transformer):
-            return 16 * _UNKNOWN_HEADS * length**2
-        return 16 * self.decoder.shape.heads * length * min(length, 2 * QUERY_BLOCK)
+            return 16 * _UNKNOWN_HEADS
+        return 16 * self.decoder.shape.heads / self.decoder.shape.head_groups
+
+    def attention_bytes(self, length: int) -> float:
+        """The attention scores of one input of this padded length."""
+        in_blocks = isinstance(self.decoder, Transformer) and length > 2 * QUERY_BLOCK
+        return self.score_bytes * length * (QUERY_BLOCK if in_blocks else length)
 
     @property
     def resident_bytes(self) -> float:
-        return memory.RUNTIME_BYTES + size_in_bytes(self.params)
+        return memory.RUNTIME_BYTES + size_in_bytes(self.params) / self.shards
 
 
 def from_flax(

@@ -7,10 +7,22 @@ import numpy as np
 from cpsbs_jax.backends.model import Encoded
 from cpsbs_jax.models.transformer import Prompt
 
+SHORTEST = 32
+# Up to this length, padding costs less than a second compilation.
+CHEAP = 128
+
 
 def padded_length(length: int) -> int:
-    """A power of two from 32 on, so that inputs up to the limit need 8 compiled programs."""
-    return max(32, 1 << (length - 1).bit_length())
+    """A power of two, so that all lengths up to the limit need few compiled programs."""
+    return max(SHORTEST, 1 << (length - 1).bit_length())
+
+
+def few_lengths(lengths: Sequence[int]) -> list[int]:
+    """Lengths to pad these to. Past a cheap length, none grows to more than four times itself."""
+    chosen = [padded_length(max(lengths, default=1))]
+    while chosen[-1] > CHEAP and (shorter := [n for n in lengths if 0 < n <= chosen[-1] // 4]):
+        chosen.append(padded_length(max(shorter)))
+    return chosen
 
 
 def pad(sequences: Sequence[Encoded], size: int) -> Prompt:

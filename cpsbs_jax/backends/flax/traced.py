@@ -6,24 +6,27 @@ import functools
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import flax
 import jax
 import jax.export
+from jax import Array
 
 from cpsbs_jax import storage
+from cpsbs_jax.backends.flax.compiled import Progress
+from cpsbs_jax.backends.flax.devices import Devices
 from cpsbs_jax.hardware import tuning
 from cpsbs_jax.models.transformer import Transformer
+from cpsbs_jax.search.lanes import Lanes
 from cpsbs_jax.search.steps import Rules
 from cpsbs_jax.types import Beams, Decoder, PyTree
 
-# (decoder, what all devices get, what each gets, the pool) -> (results, the pool)
-Loop = Callable[[Decoder, PyTree, PyTree, PyTree], tuple[Beams, PyTree]]
+# `compiled.advance`
+Loop = Callable[..., tuple[Lanes, Progress]]
 
 folder: Path | None = None  # The command sets it. A library call writes no file.
 _CHECKSUM_BYTES = 32
-_loaded: dict[str, Callable] = {}
+_loaded: dict[tuple, Callable] = {}
 
 
 def can_keep(decoder: Decoder, rules: Rules) -> bool:
@@ -44,29 +47,29 @@ def can_keep(decoder: Decoder, rules: Rules) -> bool:
 
 
 def call(
-    loop: Loop, decoder: Decoder, common: PyTree, own: PyTree, pool: PyTree
-) -> tuple[Beams, PyTree]:
+    loop: Loop, decoder: Decoder, devices: Devices, state: Lanes, *others: PyTree
+) -> tuple[Lanes, Progress]:
     """`loop` on these arguments, from its stored trace if there is one."""
-    leaves, structure = jax.tree.flatten((common, own))
-    entries, layers = jax.tree.flatten(pool)
+    arrays, of_state = jax.tree.flatten(state)
+    leaves, of_others = jax.tree.flatten(others)
 
-    def on_lists(leaves: list, entries: list) -> tuple[dict[str, Any], list]:
-        common, own = jax.tree.unflatten(structure, leaves)
-        beams, pool = loop(decoder, common, own, jax.tree.unflatten(layers, entries))
-        return beams._asdict(), jax.tree.leaves(pool)
+    # A stored trace takes and gives only Python's own containers.
+    def on_lists(arrays: list, leaves: list) -> tuple[list, Array, Array, dict[str, PyTree]]:
+        arguments = jax.tree.unflatten(of_state, arrays), *jax.tree.unflatten(of_others, leaves)
+        state, (busy, steps, results) = loop(decoder, devices, *arguments)
+        return jax.tree.leaves(state), busy, steps, results._asdict()
 
-    shapes = list(map(jax.typeof, leaves + entries))
-    key = storage.digest([_surroundings(), repr((decoder, structure, shapes, tuning()))])
+    key = decoder, of_state, of_others, tuple(map(jax.typeof, arrays + leaves)), tuning()
     if key not in _loaded:
         assert folder is not None
-        file = folder / f"traced-{key}-cache"
+        file = folder / f"traced-{storage.digest([_surroundings(), repr(key)])}-cache"
         program = _read(file)
         if program is None:
-            program = bytes(jax.export.export(jax.jit(on_lists))(leaves, entries).serialize())
+            program = bytes(jax.export.export(jax.jit(on_lists))(arrays, leaves).serialize())
             _write(file, program)
-        _loaded[key] = jax.jit(jax.export.deserialize(bytearray(program)).call, donate_argnums=1)
-    beams, entries = _loaded[key](leaves, entries)
-    return Beams(**beams), jax.tree.unflatten(layers, entries)
+        _loaded[key] = jax.jit(jax.export.deserialize(bytearray(program)).call, donate_argnums=0)
+    arrays, busy, steps, results = _loaded[key](arrays, leaves)
+    return jax.tree.unflatten(of_state, arrays), Progress(busy, steps, Beams(**results))
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from torch import Tensor
 from cpsbs_jax.backends.transformers.rows import Rows
 from cpsbs_jax.search import batch, steps
 from cpsbs_jax.search.batch import Runs
-from cpsbs_jax.search.chunks import update_live, zeros
+from cpsbs_jax.search.chunks import take, update_live, zeros
 from cpsbs_jax.search.steps import Prediction, Rules
 from cpsbs_jax.types import Beams, PyTree
 
@@ -23,24 +23,24 @@ _CHUNK = 8
 def drive(rows: Rows, rules: Rules, keys: Array, given: PyTree, active: np.ndarray) -> Beams:
     """`decode` for keys [B, R], as NumPy arrays. `rows` holds the first inputs, up to B of them."""
     rules.check()
-    # One shape for every step, so that nothing compiles twice. The last row is the idle one.
-    idle_row = keys.size * rules.strategy.k
+    # One shape for every step, so that nothing compiles twice.
+    slots = keys.size * rules.strategy.k
     device = rows.logits.device if shares_memory(rows.logits.device) else "cpu"
-    logits = torch.empty((idle_row + 1, rows.logits.shape[1]), dtype=torch.float32, device=device)
+    logits = torch.empty((slots, rows.logits.shape[1]), dtype=torch.float32, device=device)
     runs, table = _start(rules, keys, given, active, tuple(logits.shape))
-    row = np.asarray(runs.row)
+    row = np.indices(runs.row.shape, np.int32)[0]  # each input starts in a row of its own
     while True:
         count = len(rows.logits)
         logits[:count] = rows.logits
         runs, table, live = _advance(rules, runs._replace(row=row), table, to_jax(logits), count)
         parent, token, live = jax.device_get((runs.row, runs.token, live))
         if not live.any():
-            return jax.device_get(_finish(rules, runs, len(keys)))
+            return jax.device_get(_finish(rules, runs))
         # Slots that hold the same prefix share a row, whichever runs they are in.
         vocabulary = logits.shape[1]
         prefixes = parent[live].astype(np.int64) * vocabulary + token[live]
         distinct, place = np.unique(prefixes, return_inverse=True)
-        row = np.full_like(parent, idle_row)
+        row = np.zeros_like(parent)
         row[live] = place
         rows.extend(*np.divmod(distinct, vocabulary))
 
@@ -63,8 +63,7 @@ def _start(
     rules: Rules, keys: Array, given: PyTree, active: Array, shape: tuple[int, int]
 ) -> tuple[Runs, Prediction]:
     one = jax.eval_shape(steps.predict, rules, jax.ShapeDtypeStruct(shape[1:], jnp.float32))
-    table = jax.tree.map(lambda t, idle: t.at[-1].set(idle), zeros(one, shape[0]), steps.idle(one))
-    return batch.init(rules, keys, given, active, table), table
+    return batch.init(rules, keys, given, active, one, rules.max_steps), zeros(one, shape[0])
 
 
 @functools.partial(jax.jit, donate_argnums=2)
@@ -73,8 +72,8 @@ def _advance(
 ) -> tuple[Runs, Prediction, Array]:
     filled = jnp.arange(len(logits)) < count
     table = update_live(lambda row, _: steps.predict(rules, logits[row]), table, filled, _CHUNK)
-    runs = batch.advance(rules, runs, table)
+    runs = batch.advance(rules, runs, lambda _, rows: take(table, rows))
     return runs, table, runs.run.live
 
 
-_finish = jax.jit(batch.finish, static_argnums=2)
+_finish = jax.jit(batch.finish)

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-import math
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import jax
@@ -12,9 +12,11 @@ from cpsbs_jax.backends import memory
 from cpsbs_jax.backends.keys import keys_from
 from cpsbs_jax.backends.memory import Batch, Costs
 from cpsbs_jax.backends.model import Encoded
-from cpsbs_jax.backends.runner import Runner, Units
+from cpsbs_jax.backends.runner import Request, Runner, pack
 from cpsbs_jax.backends.transformers.driver import drive
 from cpsbs_jax.backends.transformers.rows import Rows, evaluating, prepare
+from cpsbs_jax.hardware import ACCELERATOR
+from cpsbs_jax.search.chunks import take
 from cpsbs_jax.search.steps import Rules
 from cpsbs_jax.types import Beams
 
@@ -39,50 +41,54 @@ class TransformersRunner(Runner):
         fixed = model.resident_bytes + memory.selection_bytes(k, model.vocabulary)
         what = f"k = {k} on a source of {max(lengths)} tokens"
         memory.require(fixed + unit, allowed, what, "lower k, or shorten the source")
+        start, token = (_CACHE_SLACK * size for size in self._cache_bytes)
         # Logits stand four times: the model's, their float32 copy, the table and a run's share.
-        row = _CACHE_SLACK * self._cache_bytes + 16 * model.vocabulary
-        on_cpu = model.module.device.type == "cpu"
-        enough = unit + _CPU_BATCH_ROWS * (row + unit / (k * runs)) if on_cpu else math.inf
-        costs = Costs(fixed, unit, row, enough)
-        return memory.plan_batch(costs, allowed, self.options, k, runs, lengths, devices=1)
+        row = start + 16 * model.vocabulary
+        rows = _CPU_BATCH_ROWS if model.module.device.type == "cpu" else ACCELERATOR.rows
+        # These batches cannot shrink, so each has room for the limit.
+        costs = Costs(fixed, unit, row, token, self.options.max_new_tokens, rows)
+        return memory.plan_batch(costs, allowed, self.options, k, runs, lengths, teams=1)
 
     @functools.cached_property
-    def _cache_bytes(self) -> int:
-        """One row's cache at full length. Caches differ widely, so a short one is measured."""
-        longest = max(self.inputs, key=len, default=[])
+    def _cache_bytes(self) -> tuple[int, int]:
+        """One row's cache at the start, and what a token adds. Caches differ, so we measure."""
+        longest, unread = max(self.inputs, key=len, default=[]), 0
         if not longest:
-            return 0
-        steps = self.options.max_new_tokens
+            return 0, 1
         if self.model.continues_prompt:
-            longest, steps = [0], steps + len(longest)
+            longest, unread = [0], len(longest)
         with evaluating(self.model.module):
             rows = self._start([longest], 2)
             first = rows.cache_bytes()
             rows.extend(np.zeros(1, int), np.zeros(1, int))
-        return first + steps * (rows.cache_bytes() - first)
+        token = rows.cache_bytes() - first
+        return first + unread * token, max(token, 1)
 
     def _start(self, inputs: list[Encoded], steps: int) -> Rows:
         module = self.model.module
         return Rows(module, *prepare(module, self.model.batch_inputs(inputs), steps))
 
-    def _decode(self, rules: Rules, units: Units, stream: int) -> Beams:
-        def kind(unit: int) -> object:
-            own = self.inputs[units.line[unit] - 1]
+    def _decode(
+        self, rules: Rules, requests: Sequence[Request], batch: Batch, stream: int
+    ) -> Iterator[tuple[Request, Beams]]:
+        def kind(request: Request) -> object:
+            """Only inputs of one kind can share a batch."""
+            own = self.inputs[request.line - 1]
             return None if self.model.pads_safely else getattr(own, "seconds", len(own))
 
-        used = np.flatnonzero(units.active.any(axis=1)).tolist()
-        groups = [list(alike) for _, alike in itertools.groupby(used, kind)]
-        parts = [self._decode_alike(rules, units, group, stream) for group in groups]
-        return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+        by_length = sorted(requests, key=lambda request: len(self.inputs[request.line - 1]))
+        for _, alike in itertools.groupby(by_length, kind):
+            while group := list(itertools.islice(alike, batch.units)):
+                beams = self._decode_together(rules, group, batch, stream)
+                for unit, request in enumerate(group):
+                    yield request, take(beams, (unit, slice(request.runs)))
 
-    def _decode_alike(self, rules: Rules, units: Units, group: list[int], stream: int) -> Beams:
-        """The units in `group`, moved to the front of a batch of the same shape."""
-        size = len(units.line)
-        units = jax.tree.map(lambda leaf: leaf[np.resize(group, size)], units)
-        active = units.active & (np.arange(size) < len(group))[:, None]
-        seed = np.uint32(self.options.seed)
-        keys = _keys(seed, stream, units.line, units.first, active.shape[1])
-        inputs = [self.inputs[line - 1] for line in units.line[: len(group)]]
+    def _decode_together(
+        self, rules: Rules, group: list[Request], batch: Batch, stream: int
+    ) -> Beams:
+        units = pack(group, *batch)
+        keys = _keys(np.uint32(self.options.seed), stream, units.line, units.first, batch.runs)
+        inputs = [self.inputs[request.line - 1] for request in group]
         with evaluating(self.model.module):
-            beams = drive(self._start(inputs, rules.max_steps), rules, keys, units.given, active)
-        return jax.tree.map(lambda leaf: leaf[: len(group)], beams)
+            rows = self._start(inputs, rules.max_steps)
+            return drive(rows, rules, keys, units.given, units.active)

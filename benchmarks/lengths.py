@@ -1,0 +1,50 @@
+"""Whether time follows the work: a start that prompts share, and a limit that no output reaches."""
+
+import functools
+
+import numpy as np
+
+import cpsbs_jax
+from benchmarks.measuring import Row, fastest, in_fresh_process
+from benchmarks.settings import Settings
+from benchmarks.workloads import FLAN, SMOL
+from cpsbs_jax import hardware
+
+_PROMPTS, _PROMPT_TOKENS, _SHARED_TOKENS = 16, 500, 480
+_QUESTIONS, _LIMITS = 32, (64, 4096)
+
+
+def shared_start(settings: Settings) -> list[Row]:
+    """Random prompts, with one token of output, so that reading them is all of the work."""
+    model, rng = cpsbs_jax.load(SMOL), np.random.default_rng(0)
+    seconds = {}
+    for shared in (0, _SHARED_TOKENS):
+        prompts = rng.integers(model.vocabulary, size=(_PROMPTS, _PROMPT_TOKENS))
+        prompts[:, :shared] = prompts[0, :shared]
+        call = functools.partial(
+            cpsbs_jax.sample, model, prompts.tolist(), method="pivotal", k=4, max_new_tokens=1
+        )
+        seconds[shared] = fastest(call, 2)  # the first try compiles
+    return [
+        {"tokens shared": shared, "seconds": own, "over none": own / seconds[0]}
+        for shared, own in seconds.items()
+    ]
+
+
+def generous_limit(settings: Settings) -> list[Row]:
+    questions = [question for question, _ in settings.asked(_QUESTIONS)]
+    return [in_fresh_process(_under_limits, name, questions) for name in ("cpu", "accelerator")]
+
+
+def _under_limits(tuning: str, questions: list[str]) -> Row:
+    hardware.chosen = hardware.CPU if tuning == "cpu" else hardware.ACCELERATOR
+    ask = functools.partial(
+        cpsbs_jax.sample, cpsbs_jax.load(FLAN), questions, method="pivotal", k=4, temperature=0.3
+    )
+    row: Row = {"tuning": tuning}
+    for limit in _LIMITS:
+        found = ask(max_new_tokens=limit)  # compiles
+        row["longest output"] = max(len(h.tokens) for sample in found for h in sample.hypotheses)
+        row[f"seconds at {limit}"] = fastest(functools.partial(ask, max_new_tokens=limit), 2)
+    low, high = (row[f"seconds at {limit}"] for limit in _LIMITS)
+    return row | {"ratio": high / low}

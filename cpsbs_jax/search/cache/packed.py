@@ -1,0 +1,61 @@
+"""Lets the rows of one call, which come from several lanes, read their inputs' `shared`."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+
+from cpsbs_jax.history import PerInput, Result
+from cpsbs_jax.search.chunks import size_in_bytes, take, zeros
+from cpsbs_jax.types import PyTree
+
+ROWS = "rows"  # the name of the axis that a call is vmapped over
+_TILE = 16  # rows of one lane that read its value together
+_SMALL_BYTES = 1 << 15  # a value up to this size is quicker to copy for each row
+
+
+class _ByLane(PerInput):
+    """The values of all lanes. A lane's rows are side by side in the call, and read it together."""
+
+    lanes: Array  # of each row in the call
+    tile: int = struct.field(pytree_node=False)
+
+    def read(self, function: Callable[[PyTree, PyTree], Result], own: PyTree) -> Result:
+        count, tile = self.lanes.size, self.tile
+        every = lax.all_gather(own, ROWS)
+
+        def read_tile(start: Array) -> tuple[PyTree, Array]:
+            """The results from row `start` on, and how many of them are of that row's lane."""
+            rows, lane = jnp.minimum(start + jnp.arange(tile), count - 1), self.lanes[start]
+            value = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, lane, 0, False), self.value)
+            found = jax.vmap(function, (None, 0))(value, take(every, rows))
+            return found, (self.lanes[rows] == lane).sum(dtype=jnp.int32)
+
+        def step(carry: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
+            start, results = carry
+            found, right = read_tile(start)
+            # The tiles that follow write over the rows of other lanes.
+            return start + right, jax.tree.map(
+                lambda old, new: lax.dynamic_update_slice_in_dim(old, new, start, 0), results, found
+            )
+
+        one = jax.eval_shape(lambda: take(read_tile(jnp.int32(0))[0], 0))
+        start = jnp.int32(0), zeros(one, count + tile)
+        results = lax.while_loop(lambda carry: carry[0] < count, step, start)[1]
+        return take(results, lax.axis_index(ROWS))
+
+
+def shared_of(shared: PyTree, lane: Array, lanes: Array, rows_in_lane: int) -> PyTree:
+    """What one row sees of shared [B, ...]. It is in `lane`, and its call's rows are in `lanes`."""
+
+    def of_part(part: PyTree) -> PyTree:
+        count = min(map(len, jax.tree.leaves(part)), default=1)
+        if count == 1:
+            return take(part, 0)
+        if isinstance(part, PerInput) and size_in_bytes(part) > count * _SMALL_BYTES:
+            return _ByLane(part.value, lanes, min(rows_in_lane, _TILE))
+        return take(part, lane)
+
+    return jax.tree.map(of_part, shared, is_leaf=lambda node: isinstance(node, PerInput))
