@@ -1,6 +1,7 @@
 """Whether time follows the work: a start that prompts share, and a limit that no output reaches."""
 
 import functools
+import warnings
 
 import numpy as np
 
@@ -17,6 +18,7 @@ _QUESTIONS, _LIMITS = 32, (64, 4096)
 def shared_start(settings: Settings) -> list[Row]:
     """Random prompts, with one token of output, so that reading them is all of the work."""
     model, rng = cpsbs_jax.load(SMOL), np.random.default_rng(0)
+    warnings.simplefilter("ignore", UserWarning)
     seconds = {}
     for shared in (0, _SHARED_TOKENS):
         prompts = rng.integers(model.vocabulary, size=(_PROMPTS, _PROMPT_TOKENS))
@@ -38,13 +40,16 @@ def generous_limit(settings: Settings) -> list[Row]:
 
 def _under_limits(tuning: str, questions: list[str]) -> Row:
     hardware.chosen = hardware.CPU if tuning == "cpu" else hardware.ACCELERATOR
+    warnings.simplefilter("ignore", UserWarning)
     ask = functools.partial(
-        cpsbs_jax.sample, cpsbs_jax.load(FLAN), questions, method="pivotal", k=4, temperature=0.3
+        cpsbs_jax.sample, cpsbs_jax.load(FLAN), method="pivotal", k=4, temperature=0.3
     )
-    row: Row = {"tuning": tuning}
+    # An answer that repeats itself for ever is no short answer. A blank keeps the others' keys.
+    found = ask(questions, max_new_tokens=_LIMITS[0])
+    short = [each.source if all(h.finished for h in each.hypotheses) else "" for each in found]
+    row: Row = {"tuning": tuning, "questions": len(short) - short.count("")}
     for limit in _LIMITS:
-        found = ask(max_new_tokens=limit)  # compiles
-        row["longest output"] = max(len(h.tokens) for sample in found for h in sample.hypotheses)
-        row[f"seconds at {limit}"] = fastest(functools.partial(ask, max_new_tokens=limit), 2)
+        call = functools.partial(ask, short, max_new_tokens=limit)
+        row[f"seconds at {limit}"] = fastest(call, 3)  # the first try compiles
     low, high = (row[f"seconds at {limit}"] for limit in _LIMITS)
     return row | {"ratio": high / low}
