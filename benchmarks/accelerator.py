@@ -26,10 +26,10 @@ from benchmarks.measuring import Row, fastest, hardware, in_fresh_process, markd
 from benchmarks.shapes import T5_SMALL as MODEL
 from benchmarks.store import RESULTS
 from cpsbs_jax import Target, decode, strategies
-from cpsbs_jax.backends.loading import DEFAULT_PREFIX
-from cpsbs_jax.checked import Checked, option
 from cpsbs_jax.cli import flags, process
-from cpsbs_jax.estimators.error_bars import ROUNDING
+from cpsbs_jax.common.checked import Checked, option
+from cpsbs_jax.engines.loading import DEFAULT_PREFIX
+from cpsbs_jax.estimators.intervals.error_bars import ROUNDING
 from cpsbs_jax.models.transformer import Prompt
 from cpsbs_jax.text.lines import read_parallel
 from cpsbs_jax.types import PyTree
@@ -44,7 +44,7 @@ _KS, _STEPS, _SOURCE = (10, 50), 32, 32
 _CPU_ROWS, _ACCELERATOR_ROWS = 100, 2000
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Flags(Checked):
     checkpoint: str | None = option(None, str, "A model's folder, to run the demo's estimate on.")
 

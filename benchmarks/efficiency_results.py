@@ -8,7 +8,7 @@ from benchmarks.measuring import Row
 from benchmarks.settings import PEERS
 from benchmarks.store import RESULTS, Store, publish
 from benchmarks.workloads import BUDGET, Workload
-from cpsbs_jax.estimators.wide import NORMAL_QUANTILE
+from cpsbs_jax.estimators.intervals.single_run import NORMAL_QUANTILE
 from experiments import figures
 from experiments.tables import RESAMPLES, bootstrap_band, distinct, where
 

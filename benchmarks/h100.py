@@ -22,15 +22,17 @@ from benchmarks import shapes
 from benchmarks.measuring import Row, in_fresh_process
 from benchmarks.settings import Settings
 from benchmarks.traffic import Launch, Program
-from cpsbs_jax import Target, hardware
-from cpsbs_jax.backends.flax import compiled, shards
-from cpsbs_jax.backends.flax.devices import BY_TEAM, EVERYWHERE, Devices
-from cpsbs_jax.backends.flax.padding import pad
-from cpsbs_jax.backends.memory import GB
-from cpsbs_jax.backends.runner import Request, pack
+from cpsbs_jax import Target
+from cpsbs_jax.common import hardware
+from cpsbs_jax.engines.batched import pack
+from cpsbs_jax.engines.flax import compiled, shards
+from cpsbs_jax.engines.flax.devices import BY_TEAM, EVERYWHERE, Devices
+from cpsbs_jax.engines.flax.padding import pad
+from cpsbs_jax.engines.memory import GB
+from cpsbs_jax.engines.protocol import Request
 from cpsbs_jax.models.transformer import Transformer
 from cpsbs_jax.search import lanes
-from cpsbs_jax.search.cache.rows import Stepper
+from cpsbs_jax.search.cache.base import Stepper
 from cpsbs_jax.search.steps import Rules
 from cpsbs_jax.strategies.named import METHODS
 from cpsbs_jax.types import PyTree

@@ -9,7 +9,7 @@ import cpsbs_jax
 from benchmarks.measuring import Row, fastest, in_fresh_process
 from benchmarks.settings import Settings
 from benchmarks.workloads import FLAN, SMOL
-from cpsbs_jax import hardware
+from cpsbs_jax.common import hardware
 
 _PROMPTS, _PROMPT_TOKENS, _SHARED_TOKENS = 16, 500, 480
 _QUESTIONS, _LIMITS = 32, (64, 4096)

@@ -11,7 +11,7 @@ from benchmarks.settings import Settings
 from cpsbs_jax import cps
 from cpsbs_jax.cps import design
 from cpsbs_jax.cps.draw import draw
-from cpsbs_jax.text.pairwise import pairwise_scores
+from cpsbs_jax.grading.pairwise import pairwise_scores
 
 VOCABULARY = 32128
 

@@ -15,8 +15,11 @@ from benchmarks.measuring import Row
 from benchmarks.particles import Particles
 from benchmarks.settings import Settings
 from benchmarks.store import Store, publish
-from cpsbs_jax.backends.runner import Request
-from cpsbs_jax.options import Options
+from cpsbs_jax.data.examples import examples_of
+from cpsbs_jax.engines.dispatch import sampler_for
+from cpsbs_jax.engines.inputs import Inputs
+from cpsbs_jax.engines.options import DecodeOptions
+from cpsbs_jax.engines.protocol import Request
 from cpsbs_jax.targets.constraints import prospects
 
 MODEL = "distilbert/distilgpt2"
@@ -98,15 +101,14 @@ def _ours(event: Event, budget: int, trials: int, seed: int = 0) -> list[list[fl
 
 def _rivals(event: Event) -> dict[str, list[float]]:
     """They have no look-ahead, but they too mask tokens after which no accepted text fits."""
-    model = _model()
-    runner = model.runner(model.encode_sources([event.prompt]), Options(**event.options))
-    guided = runner.target.constraint
+    inputs = Inputs(_model(), examples_of([event.prompt]) or [], DecodeOptions(**event.options))
+    guided = inputs.common_target.constraint
     assert guided is not None
     plain = guided.replace(log_prospect=np.zeros(guided.log_prospect.shape, np.float32))
-    runner.target = runner.target.replace(constraint=plain)
-    found, batch = {}, runner.batch(BUDGET, TRIALS)
+    inputs.common_target, found = inputs.common_target.replace(constraint=plain), {}
     for name, threshold in _THRESHOLDS.items():
-        beams = runner.run(Particles(BUDGET, threshold), [Request(1, TRIALS)], batch)[1]
+        sampler = sampler_for(inputs, Particles(BUDGET, threshold), TRIALS)
+        beams = sampler.draw([Request(1, TRIALS)])[1].beams
         found[name] = np.exp(np.asarray(beams.log_weight, float)).sum(axis=1).tolist()
     return found
 

@@ -3,16 +3,16 @@
 import dataclasses
 from collections.abc import Sequence
 
-from cpsbs_jax.backends.loading import DEFAULT_MODEL
-from cpsbs_jax.checked import Checked, option
+from cpsbs_jax.common.checked import Checked, option
+from cpsbs_jax.data.tables import read_table
+from cpsbs_jax.engines.loading import DEFAULT_MODEL
 from cpsbs_jax.text.lines import read_parallel, read_segments
-from cpsbs_jax.text.tables import read_table
 
 OURS = ("beam", "cpsbs", "calibrated", "pivotal", "pivotal@transformers")
 PEERS = ("transformers", "ctranslate2")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings(Checked):
     benchmark: Sequence[str] = option(("decoding",), list, "Which benchmarks to run.")
     input: str | None = option(None, str, "Source sentences. The first lines are used.")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measuring import Row
-from cpsbs_jax import storage
+from cpsbs_jax.common import storage
 
 RESULTS = Path(__file__).with_name("results")
 

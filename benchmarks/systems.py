@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.measuring import in_fresh_process, threads
 from benchmarks.settings import PEERS
 from cpsbs_jax import Model, load, sample
-from cpsbs_jax.backends.loading import DEFAULT_PREFIX
+from cpsbs_jax.engines.loading import DEFAULT_PREFIX
 from cpsbs_jax.models.checkpoint import Checkpoint
 
 TEMPERATURE, MAX_TOKENS = 0.3, 256

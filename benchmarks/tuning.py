@@ -8,13 +8,15 @@ import numpy as np
 import cpsbs_jax
 from benchmarks.measuring import Row
 from benchmarks.settings import Settings
-from cpsbs_jax.backends.runner import Request
-from cpsbs_jax.estimators import coefficients, controls
-from cpsbs_jax.estimators.matching import Reference
-from cpsbs_jax.estimators.wide import Draws
-from cpsbs_jax.options import Options
-from cpsbs_jax.tasks.outputs import Outputs
-from cpsbs_jax.text.metrics import text_metric
+from cpsbs_jax.data.examples import examples_of
+from cpsbs_jax.engines.dispatch import sampler_for
+from cpsbs_jax.engines.inputs import Inputs
+from cpsbs_jax.engines.options import DecodeOptions
+from cpsbs_jax.engines.protocol import Request
+from cpsbs_jax.estimators.controls import coefficients, features
+from cpsbs_jax.estimators.controls.matching import Reference
+from cpsbs_jax.estimators.intervals.single_run import Draws
+from cpsbs_jax.grading.metrics import text_metric
 
 METRICS = ("bleu", "chrf", "wer")
 TEMPERATURES = (0.3, 0.7, 1.0)
@@ -52,23 +54,22 @@ def run(settings: Settings) -> list[Row]:
 def _collect(
     model: cpsbs_jax.Model, pairs: list[tuple[str, str]], temperature: float
 ) -> list[Line]:
-    options = Options(k=_K, temperature=temperature, max_new_tokens=96)
-    runner = model.runner(model.encode_sources([source for source, _ in pairs]), options)
-    strategy = controls.Controlled(_K, sizes=controls.token_sizes(model.token_bytes), compares=True)
+    options = DecodeOptions(k=_K, temperature=temperature, max_new_tokens=96)
+    inputs = Inputs(model, examples_of(*zip(*pairs, strict=True)) or [], options)
+    strategy = features.Controlled(_K, sizes=features.token_sizes(model.token_bytes), compares=True)
     ids = [model.encode_target(reference, end_token=False) for _, reference in pairs]
     references = [Reference.of(own, model.token_bytes, _REFERENCE_SIZE) for own in ids]
     requests = [Request(n, 1, own.for_runs(1)) for n, own in enumerate(references, 1)]
     lines = []
-    for line, beams in sorted(runner.run(strategy, requests, runner.batch(_K, 1)).items()):
-        outputs, (source, reference) = Outputs(model, (), beams), pairs[line - 1]
+    for line, outputs in sorted(sampler_for(inputs, strategy, 1).draw(requests).items()):
         draws = outputs.evidence.draws
         if draws.drawn.sum() < 2:
             continue
-        report = {name: np.asarray(own) for name, own in beams.report.items()}
+        report = {name: np.asarray(own) for name, own in outputs.beams.report["own"].items()}
         sums, values = coefficients.scaled(report, temperature, len(ids[line - 1])), {}
         for name in METRICS:
             found = np.zeros(outputs.valid.shape)
-            found[outputs.valid] = text_metric(name)(outputs.texts, [reference], source)
+            found[outputs.valid] = text_metric(name)(outputs.texts, inputs.examples[line - 1])
             values[name] = _centred(draws, found)
         lines.append((_centred(draws, sums), values))
     return lines

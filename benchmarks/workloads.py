@@ -7,8 +7,9 @@ import numpy as np
 
 import cpsbs_jax
 from benchmarks.settings import Settings
-from cpsbs_jax.backends.loading import DEFAULT_PREFIX
-from cpsbs_jax.text.metrics import Metric, text_metric
+from cpsbs_jax.data.example import Example
+from cpsbs_jax.engines.loading import DEFAULT_PREFIX
+from cpsbs_jax.grading.metrics import Metric, text_metric
 
 BUDGET = 64
 FLAN, SMOL = "google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -42,7 +43,9 @@ class Workload:
     def values(self, line: int, texts: list[str]) -> np.ndarray:
         """The metric, computed once for each distinct text."""
         (source, references), distinct = self.pairs[line - 1], list(dict.fromkeys(texts))
-        found = text_metric(self.metric)(distinct, references, source)
+        found = text_metric(self.metric)(
+            distinct, Example(line, references=references, text=source)
+        )
         by_text = dict(zip(distinct, found, strict=True))
         return np.array([by_text[text] for text in texts], float)
 

@@ -1,84 +1,76 @@
-"""The text-level calls. `options` are the command's flags of the same names."""
+"""The calls from text. Their `options` are the command's flags of the same names."""
 
-import os
+import dataclasses
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Unpack
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
 
-from cpsbs_jax.backends.loading import load_like
-from cpsbs_jax.backends.model import Model, Source
-from cpsbs_jax.calling import check_width, gather, listed, prepare, prepare_saved
-from cpsbs_jax.keywords import (
-    AnswersKeywords,
-    DecodeKeywords,
-    EstimateKeywords,
-    MbrKeywords,
-    SampleKeywords,
-    ScoreCallKeywords,
-    Table,
-)
-from cpsbs_jax.options import (
-    CONSTRAINTS,
-    AnswersOptions,
-    EstimateOptions,
-    MbrOptions,
-    Options,
-    SampleOptions,
-    ScoreOptions,
-)
+from cpsbs_jax.data.examples import References, Sources, examples_of
+from cpsbs_jax.engines.loading import check_model
+from cpsbs_jax.engines.model import Model
+from cpsbs_jax.engines.options import DecodeOptions
+from cpsbs_jax.records import paths
+from cpsbs_jax.records.jsonl import Stored
 from cpsbs_jax.records.kinds import Answers, Comparison, Decision, Estimate, Rescored, Sample, Score
-from cpsbs_jax.records.reading import Stored, records_from
 from cpsbs_jax.records.results import Results
-from cpsbs_jax.strategies.named import Method, build_strategies
-from cpsbs_jax.tasks.answer_records import Tally
-from cpsbs_jax.tasks.answers import DEFAULT_METRIC, Answering, AnsweringSaved
-from cpsbs_jax.tasks.compare import comparisons
-from cpsbs_jax.tasks.estimate import Estimating, EstimatingSaved
-from cpsbs_jax.tasks.estimate_plan import DEFAULT_METHOD, Plan
-from cpsbs_jax.tasks.inputs import References
-from cpsbs_jax.tasks.mbr import Deciding, by_line, ids_of
-from cpsbs_jax.tasks.rescore import Rescoring, Scorer
-from cpsbs_jax.tasks.sample import Sampling
-from cpsbs_jax.tasks.score import Scoring
-from cpsbs_jax.text.metrics import Metric
+from cpsbs_jax.records.saved import Saved
+from cpsbs_jax.strategies.named import Method
+from cpsbs_jax.tasks import compare as comparing
+from cpsbs_jax.tasks.answers.job import Answering
+from cpsbs_jax.tasks.answers.options import AnswersOptions
+from cpsbs_jax.tasks.estimate.job import Estimating
+from cpsbs_jax.tasks.estimate.options import EstimateOptions
+from cpsbs_jax.tasks.job import Job, run
+from cpsbs_jax.tasks.mbr import Deciding, MbrOptions
+from cpsbs_jax.tasks.rescore import RescoreOptions, Rescoring, Scorer
+from cpsbs_jax.tasks.sample import SampleOptions, Sampling
+from cpsbs_jax.tasks.score import ScoreOptions, Scoring
 
-Sources = Sequence[Source] | Table
+Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
 
 
-def sample(
-    model: Model,
-    sources: Sources,
-    *,
-    method: Method = "cpsbs",
-    **options: Unpack[SampleKeywords],
-) -> Results[Sample]:
+def _takes(
+    fields: Callable[Arguments, object],
+) -> Callable[[Callable[..., Result]], Callable[Arguments, Result]]:
+    """Tells editors and type checkers that a call's arguments are the fields of a dataclass."""
+    return lambda call: call
+
+
+@dataclasses.dataclass(frozen=True)
+class _SampleCall(SampleOptions):
+    model: Model
+    sources: Sources
+
+
+@_takes(_SampleCall)
+def sample(model: Model, sources: Sources, **options: Any) -> Results[Sample]:
     """K sequences with weights, such that Σ weight·f(y) estimates E[f(y)].
 
     Args:
         model: From `load`, `from_transformers` or `from_flax`.
         sources: For each input its text, its chat messages, its token ids, or for a speech model
             its audio file. With `input_field` or `template`, a list of dicts or a DataFrame.
-        method: A name, or your own `Strategy`: a class, which is built with `k`, or an instance.
-        **options: The flags of `cpsbs sample`.
+        **options: The flags of `cpsbs sample`. `method` may also be your own `Strategy`: a class,
+            which is built with `k`, or an instance. With `output`, the records are also written to
+            that file as they are made, and `resume` goes on from it.
 
     Returns:
         One record for each source and repeat.
     """
-    check_width([method], options)
-    model, data, others = prepare(model, sources, None, options)
-    return gather(
-        Sampling(model, data.sources, method, SampleOptions.of(others)), data.id_by_line()
-    )
+    checked = SampleOptions.of(options)
+    examples = examples_of(sources, None, checked, check_model(model).chat)
+    return _gather(Sampling(model, examples, checked))
 
 
-def score(
-    model: Model,
-    sources: Sources,
-    targets: Sequence[str | Sequence[int]] | None = None,
-    *,
-    end_token: bool = True,
-    **options: Unpack[ScoreCallKeywords],
-) -> Results[Score]:
+@dataclasses.dataclass(frozen=True)
+class _ScoreCall(ScoreOptions):
+    model: Model
+    sources: Sources
+    targets: Sequence[str | Sequence[int]] | None = None
+
+
+@_takes(_ScoreCall)
+def score(model: Model, sources: Sources, targets: Any = None, **options: Any) -> Results[Score]:
     """log p(target | source) = Σ_t log p(y_t | source, y_<t), for each pair.
 
     Args:
@@ -86,28 +78,30 @@ def score(
         sources: As for `sample`.
         targets: One text, or one list of token ids, for each source. A table has them in
             `references_field`.
-        end_token: Whether the end token follows each target, and counts.
         **options: The flags of `cpsbs score`.
     """
-    model, data, others = prepare(model, sources, None, options)
-    if (targets is None) == (data.references is None):
-        raise ValueError("give either targets or references_field")
-    texts = data.targets() if targets is None else targets
-    job = Scoring.of_text(model, data.sources, texts, ScoreOptions.of(others), end_token)
-    return gather(job, data.id_by_line())
+    checked = ScoreOptions.of(options)
+    examples = examples_of(sources, None, checked, check_model(model).chat)
+    return _gather(Scoring(model, examples, targets, checked))
 
 
+@dataclasses.dataclass(frozen=True)
+class _Graded:
+    model: Model | None = None
+    sources: Sources | None = None
+    references: References | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class _EstimateCall(_Graded, EstimateOptions): ...
+
+
+@_takes(_EstimateCall)
 def estimate(
     model: Model | None = None,
     sources: Sources | None = None,
     references: References | None = None,
-    *,
-    method: Method | Sequence[Method] = DEFAULT_METHOD,
-    estimator: str | Sequence[str] = "ht",
-    metric: str | Metric | Sequence[str | Metric] | None = None,
-    against: Model | str | os.PathLike[str] | None = None,
-    samples: Stored[Sample] | None = None,
-    **options: Unpack[EstimateKeywords],
+    **options: Any,
 ) -> Results[Estimate]:
     """E[f(y)] = Σ p(y)·f(y) for each source, with a 95% interval.
 
@@ -115,42 +109,29 @@ def estimate(
         model: From `load`, `from_transformers` or `from_flax`.
         sources: As for `sample`.
         references: A string, or a list of strings, for each source.
-        method: One sampler or several, as for `sample`.
-        estimator: One or several of "ht", "normalized", "stepwise", "hindsight" and "frequency".
-        metric: f, or several: a name, or `f(text, references)` with a number or a vector as its
-            value. The default is entropy, after BLEU if there are references. A function whose
-            first parameter is named `texts` gets all of an input's texts at once.
-        against: For the metric "kl", the second model or its name.
-        samples: In place of a model: records of `sample`, or their file.
-        **options: The flags of `cpsbs estimate`.
+        **options: The flags of `cpsbs estimate`. `method`, `estimator` and `metric` each take one
+            or several. A metric is a name, or `f(text, references)` with a number or a vector as
+            its value. `samples`, in place of a model, takes records of `sample` or their file.
+            `against` may be a model.
 
     Returns:
         One record for each source, method, estimator and metric, in that order.
     """
-    check_width(listed(method), options)
-    named = listed(method), listed(estimator), None if metric is None else listed(metric)
-    if samples is not None:
-        saved, judges, others = prepare_saved(model, sources, references, samples, options)
-        checked = EstimateOptions.of(others)
-        plan = Plan(*named, judges, checked, saved.typical)
-        return gather(EstimatingSaved(saved, plan, checked), saved.ids, plan.skipped)
-    model, data, others = prepare(model, sources, references, options)
-    checked = EstimateOptions.of(others)
-    plan = Plan(*named, data.references is not None, checked)
-    if isinstance(against, str | os.PathLike):
-        against = load_like(model, against)
-    job = Estimating(model, data.sources, data.references, plan, checked, against)
-    return gather(job, data.id_by_line(), plan.skipped)
+    checked = EstimateOptions.of(options)
+    examples = examples_of(sources, references, checked, getattr(model, "chat", False))
+    return _gather(Estimating(model, examples, checked))
 
 
+@dataclasses.dataclass(frozen=True)
+class _AnswersCall(_Graded, AnswersOptions): ...
+
+
+@_takes(_AnswersCall)
 def answers(
     model: Model | None = None,
     sources: Sources | None = None,
     references: References | None = None,
-    *,
-    metric: str | Metric = DEFAULT_METRIC,
-    samples: Stored[Sample] | None = None,
-    **options: Unpack[AnswersKeywords],
+    **options: Any,
 ) -> Results[Answers]:
     """For each source, each answer's probability Σ p(y)·[answer(y) = a], with a 95% interval.
 
@@ -159,69 +140,83 @@ def answers(
         sources: As for `sample`.
         references: A gold answer, or a list of them, for each source. They add `correct`, the
             chance p of a right answer, and pass@k = 1 − (1 − p)^k.
-        metric: What counts as right: "exact_match", "contains", or a function with values 0 and 1.
-        samples: In place of a model: records of `sample`, or their file.
-        **options: The flags of `cpsbs answers`.
+        **options: The flags of `cpsbs answers`. `metric` may be a function with the values 0
+            and 1. `samples`, in place of a model, takes records of `sample` or their file.
     """
-    if samples is not None:
-        saved, judges, others = prepare_saved(model, sources, references, samples, options)
-        tally = Tally(metric, AnswersOptions.of(others))
-        return gather(AnsweringSaved(saved, tally, judges), saved.ids)
-    model, data, others = prepare(model, sources, references, options)
-    checked = AnswersOptions.of(others)
-    return gather(Answering(model, data, Tally(metric, checked), checked), data.id_by_line())
+    checked = AnswersOptions.of(options)
+    examples = examples_of(sources, references, checked, getattr(model, "chat", False))
+    return _gather(Answering(model, examples, checked))
 
 
 def compare(
-    a: Stored[Estimate] | Stored[Answers], b: Stored[Estimate] | Stored[Answers]
+    a: Stored[Estimate] | Stored[Answers],
+    b: Stored[Estimate] | Stored[Answers],
+    *,
+    output: paths.Name | None = None,
 ) -> Results[Comparison]:
     """For each metric, the mean over inputs of a − b, with intervals on these inputs and on others.
 
     Args:
         a: The records of `estimate` or `answers`, or their file.
         b: The same for another model or prompt. Inputs pair up by id, or else by line.
+        output: A file to write the records to as well.
     """
-    found, notes = comparisons(records_from(a), records_from(b))
+    found, notes = comparing.compare(a, b, output)
     for note in notes:
         warnings.warn(note, stacklevel=2)
     return Results(found)
 
 
+@dataclasses.dataclass(frozen=True)
+class _MbrCall(MbrOptions):
+    samples: Stored[Sample]
+    pseudo_references: Stored[Sample] | None = None
+
+
+@_takes(_MbrCall)
 def mbr(
-    samples: Iterable[Sample],
-    pseudo_references: Iterable[Sample] | None = None,
-    **options: Unpack[MbrKeywords],
+    samples: Stored[Sample], pseudo_references: Stored[Sample] | None = None, **options: Any
 ) -> Results[Decision]:
     """For each line, the sampled text y with the highest Σ_j w_j·utility(y, y_j) / Σ_j w_j.
 
     Args:
-        samples: The candidates, from `sample` or `read_samples`.
+        samples: The candidates: records of `sample`, or their file.
         pseudo_references: The y_j with their weights; by default, the samples themselves.
         **options: `utility` (chrF by default), `top`, `tokenize`, and `aggregate`, which takes
             chrF or BLEU of the mean n-gram counts: linear in time, and biased.
     """
-    lines = by_line(samples)
-    job = Deciding.of_saved(lines, pseudo_references, MbrOptions.of(options))
-    return gather(job, ids_of(lines))
+    checked = MbrOptions.of(options)
+    return _gather(Deciding(Saved(samples, checked.encoding), pseudo_references, checked))
 
 
+@dataclasses.dataclass(frozen=True)
+class _RescoreCall(RescoreOptions):
+    samples: Stored[Sample]
+    scorers: Sequence[Scorer]
+
+
+@_takes(_RescoreCall)
 def rescore(
-    samples: Iterable[Sample], scorers: Sequence[Scorer], *, top: int = 1
+    samples: Stored[Sample], scorers: Sequence[Scorer], **options: Any
 ) -> Results[Rescored]:
     """For each line, the sampled text with the highest Σ weight·log p over the scorers.
 
     Args:
-        samples: The candidates, from `sample` or `read_samples`.
+        samples: The candidates: records of `sample`, or their file.
         scorers: The terms of the sum.
-        top: How many of the best candidates a record lists.
+        **options: `top` is how many of the best candidates a record lists.
     """
-    lines = by_line(samples)
-    return gather(Rescoring(lines, scorers, top, ScoreOptions()), ids_of(lines))
+    checked = RescoreOptions.of(options)
+    return _gather(Rescoring(Saved(samples, checked.encoding), scorers, checked))
 
 
-def custom_generate(
-    method: Method = "cpsbs", **options: Unpack[DecodeKeywords]
-) -> Callable[..., Any]:
+@dataclasses.dataclass(frozen=True)
+class _GenerateCall(DecodeOptions):
+    method: Method = "cpsbs"
+
+
+@_takes(_GenerateCall)
+def custom_generate(method: Method = "cpsbs", **options: Any) -> Callable[..., Any]:
     """A decoding method for transformers: `model.generate(**inputs, custom_generate=...)`.
 
     `generate` then returns K rows of ids for each input, as its beam search does. With
@@ -232,23 +227,29 @@ def custom_generate(
         **options: `k`, `temperature`, `seed`, the truncations and the method's own options. The
             length limit is that of `generate`, unless `max_new_tokens` is given here.
     """
-    from cpsbs_jax.backends.transformers.generate import generate
+    from cpsbs_jax.engines.torch.generate import decoding_method
 
-    check_width([method], options)
-    checked = Options.of(options)
-    for name in (
-        "stop",
-        "length_model",
-        "coverage_penalty",
-        "batch_size",
-        "memory_gb",
-        *CONSTRAINTS,
-    ):
-        if options.get(name) is not None:
-            raise ValueError(f"custom_generate does not take {name}; see from_transformers")
-    (strategy,) = build_strategies([method], vars(checked)).values()
+    return decoding_method(method, DecodeOptions.of(options))
 
-    def decoding_method(model: object, input_ids: Any, **model_kwargs: Any) -> object:
-        return generate(strategy, checked, set(options), model, input_ids, **model_kwargs)
 
-    return decoding_method
+class _Gathered(list):
+    """The `Listener` of a call."""
+
+    warnings: Sequence[str] = ()
+
+    def kept(self, record: object) -> None:
+        self.append(record)
+
+    def start(self, lines: int, done: int, warnings: Sequence[str]) -> None:
+        self.warnings = warnings
+
+    def add(self, records: list, done: int) -> None:
+        self.extend(records)
+
+
+def _gather(job: Job[Result]) -> Results[Result]:
+    records = _Gathered()
+    outcome = run(job, records)
+    for message in [*records.warnings, *outcome.warnings]:
+        warnings.warn(message, stacklevel=3)
+    return Results(records)

@@ -1,6 +1,7 @@
 """The two protocols that the beam loop joins, and the values that pass between them."""
 
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, runtime_checkable
+import enum
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypedDict, runtime_checkable
 
 import jax.numpy as jnp
 import numpy as np
@@ -78,6 +79,24 @@ class Choice(NamedTuple):
     score: Array | None = None  # [K]
 
 
+class ErrorBars(enum.Enum):
+    """What a sampler offers for measuring its own error."""
+
+    FROM_REPEATS = enum.auto()  # only the spread between independent runs
+    FROM_INDEPENDENT_DRAWS = enum.auto()  # one run's draws vary no more than independent ones
+    FROM_DISTINCT_DRAWS = enum.auto()  # as that, and one whose weight is its probability was sure
+
+
+class Report(TypedDict, total=False):
+    """Figures about a run, each there only where it applies."""
+
+    dropped_mass: Array  # under keep_mass: an estimate of the probability that was left out
+    log_inclusion: Array  # of the sequence that `Hindsight` held
+    log_ceiling: Array  # under a constraint: a sure upper bound on its log-probability
+    log_potential: Array  # [K], under a constraint: each result's log φ
+    own: dict[str, Array]  # whatever else a strategy reports
+
+
 class Strategy(struct.PyTreeNode):
     """A way to choose the next beam of k. Widths are static; temperatures are traced."""
 
@@ -89,6 +108,7 @@ class Strategy(struct.PyTreeNode):
     weighted: ClassVar[bool] = True  # a sampler, whose results carry estimator weights
     distinct: ClassVar[bool] = True  # no sequence is returned twice
     takes_sizes: ClassVar[bool] = False  # its weights hold for children that do not sum to 1
+    error_bars: ClassVar[ErrorBars] = ErrorBars.FROM_REPEATS
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_kind", type(self))
@@ -111,18 +131,13 @@ class Strategy(struct.PyTreeNode):
         """
         raise NotImplementedError
 
-    def report(self, state: PyTree) -> dict[str, Array]:
+    def report(self, state: PyTree) -> Report:
         """Figures about a whole run, for `Beams.report`."""
         return {}
 
-    def report_slots(self, state: PyTree) -> dict[str, Array]:
+    def report_slots(self, state: PyTree) -> Report:
         """Figures [K, ...] about each slot. `Beams.report` has them in the results' order."""
         return {}
-
-
-def strategy_option(default: object, metadata: dict[str, object], static: bool = False) -> Any:
-    """A strategy's field that is also a flag and a keyword; `metadata` is from `described`."""
-    return struct.field(pytree_node=not static, default=default, metadata=metadata)
 
 
 class Beams(NamedTuple):
@@ -138,7 +153,7 @@ class Beams(NamedTuple):
     valid: Array  # [K]: False in an empty slot
     failed: Array  # the model or the draw gave NaN, and the run's other fields are void
     stepwise: Array | None  # the stepwise estimate of `per_token`, if one was given
-    report: dict[str, Array]
+    report: Report
 
     def with_width(self, width: int) -> "Beams":
         """The same with `tokens` [..., width]: cut there, or padded with zeros."""

@@ -11,8 +11,8 @@ import warnings
 from collections.abc import Sequence
 from types import ModuleType
 
-from cpsbs_jax import storage
 from cpsbs_jax.cli import flags, process, terminal
+from cpsbs_jax.common import storage
 from experiments.folder import Folder
 from experiments.lab import Lab
 from experiments.settings import Places, Settings

@@ -4,7 +4,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import cpsbs_jax
-from cpsbs_jax.text.metrics import text_metric
+from cpsbs_jax.data.example import Example
+from cpsbs_jax.grading.metrics import text_metric
 from experiments import figures
 from experiments.folder import Row
 from experiments.lab import Lab
@@ -31,7 +32,7 @@ def measure(lab: Lab, method: str, setting: float) -> Row:
     bleu, references, found = text_metric("bleu"), lab.references, []
     for sample in lab.sample(method, k=lab.settings.ks[0], **options):
         texts = [hypothesis.text for hypothesis in sample.hypotheses]
-        scores = bleu(texts, references[sample.line - 1], sample.source)
+        scores = bleu(texts, Example(sample.line, references=references[sample.line - 1]))
         found.append([cpsbs_jax.diversity(texts), *(f(scores) for f in _SUMMARIES.values())])
     table = np.array(found).T.reshape(4, len(references), -1)
     return dict(zip(("diversity", *_SUMMARIES), table.tolist(), strict=True))

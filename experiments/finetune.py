@@ -7,9 +7,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import cpsbs_jax
-from cpsbs_jax.backends.model import Model
-from cpsbs_jax.tasks.train import State, Training
-from cpsbs_jax.tasks.train_options import TrainOptions
+from cpsbs_jax.data.examples import examples_of
+from cpsbs_jax.engines.model import Model
+from cpsbs_jax.tasks.train.options import TrainOptions
+from cpsbs_jax.tasks.train.updates import Training, TrainState
 from experiments import corpus_scores, figures
 from experiments.folder import Row
 from experiments.lab import Lab
@@ -37,7 +38,7 @@ def measure(lab: Lab, loss: str, **options: float) -> Row:
     common: Row = {"seed": settings.seed, "max_new_tokens": settings.max_new_tokens}
     if loss != "none":
         chosen = TrainOptions.of(common | options | _VARIANTS.get(loss, {"loss": loss}))
-        job = Training(model, lab.sources[:cut], lab.references[:cut], chosen)
+        job = Training(model, examples_of(lab.sources[:cut], lab.references[:cut]) or [], chosen)
         state = _train(job, settings)
         model, steps = job.model_at(state), state.step
     places = [*range(min(cut, _TRAINING_PAIRS)), *range(cut, len(lab.sources))]
@@ -51,7 +52,7 @@ def measure(lab: Lab, loss: str, **options: float) -> Row:
     }
 
 
-def _train(job: Training, settings: Settings) -> State:
+def _train(job: Training, settings: Settings) -> TrainState:
     state = job.start()
     times: list[float] = []
     while True:

@@ -9,8 +9,9 @@ from typing import Any
 
 import jax
 
-from cpsbs_jax import storage
+from cpsbs_jax.common import storage
 from cpsbs_jax.records.jsonl import to_json
+from cpsbs_jax.records.notes import require_same, versions
 
 FORMAT = 1
 # They say where to look for data. What was found is in the notes' `data`, and in its digest.
@@ -31,13 +32,13 @@ class Folder:
         settings = {name: value for name, value in settings.items() if name not in DATA_FLAGS}
         records = self.path / "records.jsonl"
         if (self.path / "run.json").exists():
-            storage.require_same(self.settings, settings, self.path, free=DATA_FLAGS)
+            require_same(self.settings, settings, self.path, free=DATA_FLAGS)
         elif any(self.path.glob("[!.]*")):
             raise ValueError(f"{self.path} holds other files; give a new folder")
         else:
             self.path.mkdir(parents=True, exist_ok=True)
             notes = {"format": FORMAT, "settings": settings, "data": data}
-            notes |= {"versions": storage.versions(), "device": jax.devices()[0].device_kind}
+            notes |= {"versions": versions(), "device": jax.devices()[0].device_kind}
             storage.write_whole(self.path / "run.json", to_json(notes, indent=2) + "\n")
         records.touch()
         lines = list(storage.whole_lines(records))

@@ -8,7 +8,7 @@ from typing import Any
 from sacrebleu import DATASETS, utils
 
 import cpsbs_jax
-from cpsbs_jax.backends.model import Model
+from cpsbs_jax.engines.model import Model
 from cpsbs_jax.records.kinds import Estimate, Sample
 from cpsbs_jax.strategies.named import METHODS
 from cpsbs_jax.text.lines import read_parallel

@@ -8,10 +8,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import cpsbs_jax
-from cpsbs_jax.backends.model import Model
-from cpsbs_jax.tasks.train import Training
-from cpsbs_jax.tasks.train_options import TrainOptions
-from cpsbs_jax.text.metrics import text_metric
+from cpsbs_jax.data.example import Example
+from cpsbs_jax.data.examples import examples_of
+from cpsbs_jax.engines.model import Model
+from cpsbs_jax.grading.metrics import text_metric
+from cpsbs_jax.tasks.train.options import TrainOptions
+from cpsbs_jax.tasks.train.updates import Training
 from experiments import figures, tiny
 from experiments.folder import Row
 from experiments.lab import Lab
@@ -63,7 +65,7 @@ def job_of(
         critic_warmup=critic_warmup,
         soft_temperature=soft_temperature,
     )
-    return Training(model, *tiny.pairs(PAIRS, seed=0), options)
+    return Training(model, examples_of(*tiny.pairs(PAIRS, seed=0)) or [], options)
 
 
 @functools.cache
@@ -84,7 +86,9 @@ def rewards(model: Model, count: int, seed: int = 1) -> Row:
     options: dict = {"k": 4, "max_new_tokens": TOKENS, "batch_size": BATCH}
     estimates = cpsbs_jax.estimate(model, sources, targets, metric="bleu", repeats=2, **options)
     bleu, found = text_metric("bleu"), cpsbs_jax.sample(model, sources, method="beam", **options)
-    beam = np.mean([bleu([s.best], [t], "") for s, t in zip(found, targets, strict=True)])
+    beam = np.mean(
+        [bleu([s.best], Example(s.line, references=[targets[s.line - 1]])) for s in found]
+    )
     return {"expected": cpsbs_jax.corpus_means(estimates)[0].estimate, "beam": float(beam)}
 
 

@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Sequence
 
-from cpsbs_jax.backends.loading import DEFAULT_MODEL
-from cpsbs_jax.checked import Checked, option
-from cpsbs_jax.options import MAX_TOKENS
+from cpsbs_jax.common.checked import Checked, option
+from cpsbs_jax.engines.loading import DEFAULT_MODEL
+from cpsbs_jax.engines.options import MAX_TOKENS
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Places(Checked):
     """Where things are. They can change between the parts of a run."""
 
@@ -19,7 +19,7 @@ class Places(Checked):
     redraw: bool = option(False, bool, "Only draw the figure again, from the folder's summary.")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings(Checked):
     """What is measured. Each experiment reads the flags that apply to it."""
 

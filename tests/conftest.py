@@ -6,8 +6,8 @@ import jax
 import pytest
 
 import cpsbs_jax
-from cpsbs_jax.backends import programs
 from cpsbs_jax.cli import main, process
+from cpsbs_jax.engines import programs
 from experiments import tiny
 
 QUICK_FLAGS = (

@@ -6,7 +6,8 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 
-from cpsbs_jax import decode, hardware, steps
+from cpsbs_jax import decode, steps
+from cpsbs_jax.common import hardware
 
 
 @functools.partial(jax.jit, static_argnames=("decoder", "max_new_tokens", "per_token"))

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from cpsbs_jax import decode, hardware, sequence_log_probs
+from cpsbs_jax import decode, sequence_log_probs
 from cpsbs_jax.cli import process
-from cpsbs_jax.cli.common import HostFlags
+from cpsbs_jax.cli.common import EngineFlags
+from cpsbs_jax.common import hardware
 from cpsbs_jax.models.layers import Shape
 from cpsbs_jax.models.span import Span
 from cpsbs_jax.models.transformer import Prompt, Transformer
@@ -89,7 +90,7 @@ def test_the_environment_chooses_a_tuning(monkeypatch):
 def test_a_cluster_given_in_full_is_not_detected(monkeypatch, coordinator, setting, bound):
     monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", setting)
     with mock.patch.object(jax.distributed, "initialize") as initialize:
-        HostFlags(coordinator, 2, 0).join()
+        EngineFlags(coordinator=coordinator, num_processes=2, process_id=0).join()
     how = {"cluster_detection_method": "deactivate", "coordinator_bind_address": bound}
     initialize.assert_called_once_with(coordinator, 2, 0, **how)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cpsbs_jax
-from cpsbs_jax.text.answers import AnswerReader, squad
+from cpsbs_jax.grading.answers import AnswerReader, squad
 from tests.enumerable import Enumerable, coverage
 from tests.support import assert_mean
 

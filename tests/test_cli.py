@@ -14,10 +14,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import cpsbs_jax
-from cpsbs_jax.backends.flax import compiled
 from cpsbs_jax.cli import flags as cli_flags
 from cpsbs_jax.cli.common import ModelFlags
 from cpsbs_jax.cli.main import COMMANDS
+from cpsbs_jax.engines.flax import compiled
 from tests.support import COMMAND, records
 
 
@@ -44,7 +44,7 @@ def test_sample_writes_the_librarys_records(cpsbs, small, tiny_model):
     assert [len(r["hypotheses"]) for r in found] == [3, 0, 3, 3]
     with pytest.warns(UserWarning, match="cut at the limit"):
         expected = cpsbs_jax.sample(tiny_model, [r["source"] for r in found], k=3, max_new_tokens=4)
-    assert cpsbs_jax.read_samples("out") == expected
+    assert cpsbs_jax.read_records("out") == expected
     assert Path("best").read_text().split("\n") == [sample.best for sample in expected] + [""]
     notes = json.loads(Path("out.run.json").read_text())
     assert notes["complete"] and notes["settings"]["k"] == 3 and "jax" in notes["versions"]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from cpsbs_jax import cps
-from cpsbs_jax.arrays import largest, nucleus_floor
+from cpsbs_jax.common.arrays import largest, nucleus_floor
 from cpsbs_jax.cps.stratified import round_by_group
 from tests.support import (
     LEVEL,

@@ -8,10 +8,10 @@ from scipy import stats
 
 from cpsbs_jax import decode
 from cpsbs_jax.estimators import error_bar, stepwise, weighted_estimate
-from cpsbs_jax.estimators.error_bars import corpus_error_bar, repeats_needed
+from cpsbs_jax.estimators.intervals.error_bars import corpus_error_bar, repeats_needed
 from cpsbs_jax.estimators.weighted import effective_sample_size, weights_are_uneven
 from cpsbs_jax.strategies import Ancestral
-from cpsbs_jax.tasks.estimate_plan import DEFAULT_METHOD
+from cpsbs_jax.strategies.named import DEFAULT_METHOD
 from experiments import coverage
 from experiments.lab import Lab
 from experiments.settings import Places, Settings

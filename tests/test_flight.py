@@ -8,11 +8,14 @@ import numpy as np
 import pytest
 
 import cpsbs_jax
-from cpsbs_jax import hardware
-from cpsbs_jax.backends.flax import compiled, prefilling
-from cpsbs_jax.backends.flax.padding import few_lengths
-from cpsbs_jax.backends.memory import Costs
-from cpsbs_jax.options import Options
+from cpsbs_jax.common import hardware
+from cpsbs_jax.data.examples import examples_of
+from cpsbs_jax.engines.dispatch import sampler_for
+from cpsbs_jax.engines.flax import compiled, prefilling
+from cpsbs_jax.engines.flax.padding import few_lengths
+from cpsbs_jax.engines.inputs import Inputs
+from cpsbs_jax.engines.memory import Costs
+from cpsbs_jax.engines.options import DecodeOptions
 from cpsbs_jax.strategies import StochasticBeam
 from tests.test_families import with_words
 
@@ -85,12 +88,13 @@ def test_a_short_prompt_is_not_padded_to_a_long_one(causal):
     assert_scored_alike(causal, prompts, found)
 
 
+def planned(model, count, k, **options):
+    inputs = Inputs(model, examples_of(["a b"] * count), DecodeOptions(**options))
+    return sampler_for(inputs, StochasticBeam(k), 1).batch
+
+
 def test_a_generous_limit_changes_neither_the_batch_nor_the_room(tiny_model):
-    inputs = tiny_model.encode_sources(["a b"] * 100)
-    batches = [
-        tiny_model.runner(inputs, Options(max_new_tokens=limit)).batch(10, 1)
-        for limit in (256, 32_768)
-    ]
+    batches = [planned(tiny_model, 100, k=10, max_new_tokens=limit) for limit in (256, 32_768)]
     assert batches[0] == batches[1]
     with mock.patch.object(compiled, "advance", wraps=compiled.advance) as advance:
         cpsbs_jax.sample(tiny_model, ["a b"], method="ancestral", k=2, max_new_tokens=32_768)
@@ -99,8 +103,7 @@ def test_a_generous_limit_changes_neither_the_batch_nor_the_room(tiny_model):
 
 def test_a_refusal_names_settings_that_fit(tiny_model):
     def plan(k=1000, max_new_tokens=32_768, memory_gb=1.0):
-        options = Options(max_new_tokens=max_new_tokens, memory_gb=memory_gb)
-        return tiny_model.runner([[3, 4]], options).batch(k, 1)
+        return planned(tiny_model, 1, k=k, max_new_tokens=max_new_tokens, memory_gb=memory_gb)
 
     for memory_gb, names in ((1.0, ["max_new_tokens", "k"]), (0.1, ["memory_gb"])):
         with pytest.raises(ValueError, match="would fit") as refusal:
@@ -113,6 +116,6 @@ def test_a_refusal_names_settings_that_fit(tiny_model):
 
 
 def test_weights_that_no_device_holds_are_refused_unread(tiny_folder, monkeypatch):
-    monkeypatch.setattr("cpsbs_jax.backends.memory.device_bytes", lambda: 8000)
+    monkeypatch.setattr("cpsbs_jax.engines.memory.device_bytes", lambda: 8000)
     with pytest.raises(ValueError, match="model_shards = 4 would fit"):
         cpsbs_jax.load(tiny_folder)

@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 import cpsbs_jax
-from cpsbs_jax.records.jsonl import samples_digest
+from cpsbs_jax.records.saved import Saved
 from experiments.__main__ import launch
 from tests.support import ROOT, records
 
+FORMATS = ROOT / "tests" / "fixtures" / "formats"
 DECODING = "--model=model --input=src --k=3 --max_new_tokens=4"
 COMMANDS = {
     "sample": DECODING,
@@ -25,7 +26,7 @@ TRAIN = "--model=model --input=src --references=ref --loss=likelihood --learning
 
 @pytest.fixture(autouse=True)
 def stored(cpsbs, tmp_path):
-    shutil.copytree(ROOT / "tests" / "fixtures" / "formats" / "1", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(FORMATS / "1", tmp_path, dirs_exist_ok=True)
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -40,7 +41,7 @@ def test_a_stored_output_resumes(cpsbs, command):
 
 def test_stored_samples_are_read_whole():
     for sample, raw in zip(
-        cpsbs_jax.read_samples("sample.jsonl"), records("sample.jsonl"), strict=True
+        cpsbs_jax.read_records("sample.jsonl"), records("sample.jsonl"), strict=True
     ):
         stored = [cpsbs_jax.Hypothesis(**fields) for fields in raw.pop("hypotheses")]
         assert raw.pop("format") == 1 and stored == sample.hypotheses
@@ -91,6 +92,37 @@ def test_the_digest_of_samples_is_that_of_the_first_release():
     odd = Path("sample.jsonl").read_text().replace('"source": "', '"source": "\u202e\u2028\x7fé')
     Path("odd").write_text(odd, encoding="utf-8")
     assert (
-        samples_digest(cpsbs_jax.read_samples("odd"))
+        Saved("odd").digest(by_line=False)
         == "318f6f57a547ddd3bb9bc3ce13fe43debc40c9a4f37879cfc0763c6218076cb7"
     )
+
+
+# Version 0.2 wrote these on the model and the files of 0.1's folder, and was cut off in each.
+SECOND_RELEASE = {
+    "answers": "answers --model=model --input=table.csv --input_field=q --references_field=gold "
+    "--id_field=id --budget=32 --max_new_tokens=4096",
+    "budget": "estimate --model=model --input=src --references=ref --metric=chrf --budget=32 "
+    "--max_new_tokens=4096",
+    "constrained": "sample --model=model --input=src --k=3 --max_new_tokens=4 --choices=a,b",
+    "regraded": "answers --samples=constrained.whole --references=ref",
+    "chosen": "mbr --model=model --input=src --k=3 --max_new_tokens=4 --top=2",
+}
+
+
+@pytest.mark.parametrize("name", SECOND_RELEASE)
+def test_an_interrupted_run_of_the_second_release_resumes(cpsbs, name):
+    shutil.copytree(FORMATS / "1-edition-2", ".", dirs_exist_ok=True)
+    whole, before = records(f"{name}.whole"), json.loads(Path(f"{name}.run.json").read_text())
+    assert len(cpsbs_jax.read_records(f"{name}.whole")) == len(whole)
+    status, _, err = cpsbs(*SECOND_RELEASE[name].split(), f"--output={name}", "--resume")
+    assert status == 0, err
+    assert [r["line"] for r in records(name)] == [r["line"] for r in whole]
+    after = json.loads(Path(f"{name}.run.json").read_text())
+    assert after["complete"] and not before["complete"]
+    if after["settings"].get("budget"):  # it goes on as narrow as it began
+        assert (after["settings"]["k"], after["settings"]["repeats"]) == (16, 2)
+
+
+def test_a_stored_comparison_opens(cpsbs):
+    (found, *_) = cpsbs_jax.read_records(FORMATS / "1-edition-2" / "comparison")
+    assert (found.metric, found.difference) == ("correct", 0)

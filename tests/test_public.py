@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import graphlib
 import subprocess
 import sys
 import tomllib
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 import cpsbs_jax
-from cpsbs_jax import keywords, options, steps, strategies
+from cpsbs_jax import steps, strategies
 from cpsbs_jax.strategies.named import METHODS
 from tests.support import ROOT, fixture, records
 from tests.toys import PARAMS, TOY
@@ -20,30 +21,41 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 # Each part may import only those before it.
 LAYERS = [
-    "hardware",
-    *("types", "arrays", "checked", "history", "plugins", "storage", "text", "cps", "targets"),
-    *("strategies", "search", "steps", "models", "estimators", "rerank", "training", "options"),
-    *("keywords", "records", "backends", "tasks", "pages", "calling", "api", "cli", "__main__"),
+    *("types", "common", "text", "cps", "targets", "strategies", "search", "steps", "models"),
+    *("estimators", "training", "data", "grading", "engines", "records", "tasks", "api", "public"),
+    *("cli", "__main__"),
 ]
 SHORT = {"k": 3, "max_new_tokens": 4}
 
 
-def imported_parts(file):
-    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{name.name}".split(".") for name in node.names)
-        elif isinstance(node, ast.Import):
-            yield from (name.name.split(".") for name in node.names)
+def imports_by_module():
+    """For each module of the package, those that it imports, inside a function or for types too."""
+    files = {
+        ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
+        for file in (ROOT / "cpsbs_jax").rglob("*.py")
+    }
+    del files["cpsbs_jax"]  # it only hands on to `public`
+
+    def imported(file):
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom):
+                assert not node.level, file
+                modules = (f"{node.module}.{name.name}" for name in node.names)
+                yield from (own if own in files else node.module for own in modules)
+            elif isinstance(node, ast.Import):
+                yield from (name.name for name in node.names)
+
+    return {module: files.keys() & imported(file) for module, file in files.items()}
 
 
-def test_imports_run_one_way():
-    package = ROOT / "cpsbs_jax"
-    for file in set(package.rglob("*.py")) - {package / "__init__.py"}:
-        own = file.relative_to(package).with_suffix("").parts
-        for library, *rest in imported_parts(file):
-            if library == "cpsbs_jax":
-                assert LAYERS.index(rest[0]) <= LAYERS.index(own[0]), (file, rest)
-                assert own[0] not in ("search", "steps") or rest[0] != "strategies", file
+def test_no_import_runs_upward_or_in_a_circle():
+    imports = imports_by_module()
+    for module, others in imports.items():
+        own = module.split(".")[1]
+        for theirs in (other.split(".")[1] for other in others):
+            assert LAYERS.index(theirs) <= LAYERS.index(own), (module, theirs)
+            assert own not in ("search", "steps") or theirs != "strategies", module
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports)
 
 
 def test_nothing_needs_torch_until_it_is_used():
@@ -52,13 +64,6 @@ def test_nothing_needs_torch_until_it_is_used():
         "main.dispatch(['--help']); assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
-
-
-@pytest.mark.parametrize("call", ["ScoreCall", "Sample", "Estimate", "Answers", "Mbr"])
-def test_every_option_has_a_type(call):
-    typed = getattr(keywords, f"{call}Keywords").__annotations__
-    own = getattr(options, f"{call.removesuffix('Call')}Options").names()
-    assert set(typed) == {*own, *options.TableOptions.names() * (call != "Mbr")}
 
 
 @pytest.mark.slow

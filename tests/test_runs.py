@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import cpsbs_jax
-from cpsbs_jax.backends.flax.runner import FlaxRunner
+from cpsbs_jax.engines.flax.sampler import FlaxSampler
 from tests.support import COMMAND, records
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -96,7 +96,7 @@ def test_an_option_that_the_stored_run_predates_must_be_as_it_behaved(cpsbs, sma
     command = "sample", *small, "--method=pivotal", "--output=out"
     cpsbs(*command)
     old = notes("out")
-    del old["settings"]["stratify"], old["settings"]["top_k"]
+    del old["edition"], old["settings"]["stratify"], old["settings"]["top_k"]
     Path("out.run.json").write_text(json.dumps(old))
     for flag in ("--nostratify", "--top_k=2"):
         assert "cannot go on" in cpsbs(*command, "--resume", flag)[2]
@@ -230,7 +230,7 @@ def test_memory_does_not_grow_with_the_repeats(cpsbs, small):
 )
 def test_a_call_frees_its_cache_without_the_garbage_collector(tiny_model, call, options):
     def runners():
-        return [each for each in gc.get_objects() if type(each) is FlaxRunner]
+        return [each for each in gc.get_objects() if type(each) is FlaxSampler]
 
     gc.collect()
     before = runners()
@@ -276,8 +276,8 @@ def test_a_containers_memory_limit_holds(cpsbs, small, monkeypatch, tmp_path, fi
     Path("memory.max").write_text("max\n")
     Path(file).parent.mkdir(parents=True)
     Path(file).write_text("500000000\n")
-    monkeypatch.setattr("cpsbs_jax.backends.memory._OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr("cpsbs_jax.backends.memory._GROUPS", tmp_path)
+    monkeypatch.setattr("cpsbs_jax.engines.memory._OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr("cpsbs_jax.engines.memory._GROUPS", tmp_path)
     assert "the limit (memory_gb) is 0.4 GB" in cpsbs("sample", *small)[2]
 
 
@@ -311,3 +311,25 @@ def test_a_long_input_is_read_in_blocks_to_the_same_effect(tiny_model, monkeypat
     other = dataclasses.replace(tiny_model.decoder, eos_ids=(*tiny_model.eos_ids, 0))  # compiles
     (whole,) = cpsbs_jax.score(dataclasses.replace(tiny_model, decoder=other), *pair)
     assert in_blocks.log_prob == pytest.approx(whole.log_prob, rel=1e-5)
+
+
+def test_a_call_from_python_resumes_the_commands_run_and_no_other(cpsbs, small, tiny_model):
+    cpsbs("sample", *small, "--output=out")
+    sources, whole = Path("src").read_text().splitlines(), cut("out")
+    options = {"k": 3, "max_new_tokens": 4, "output": Path("out"), "resume": True}
+    found = cpsbs_jax.sample(tiny_model, sources, **options)
+    assert Path("out").read_bytes() == whole and found == cpsbs_jax.read_records("out")
+    with pytest.raises(ValueError, match="its seed was 0 and is now 1"):
+        cpsbs_jax.sample(tiny_model, sources, seed=1, **options)
+
+
+def test_other_weights_in_memory_do_not_resume(tiny_model, tmp_path):
+    def sample(scale):
+        params = tiny_model.params | {"embedding": scale * tiny_model.params["embedding"]}
+        model = cpsbs_jax.from_flax(tiny_model.decoder, params, tiny_model.tokenizer)
+        options = {"k": 3, "max_new_tokens": 4, "output": tmp_path / "out", "resume": True}
+        return cpsbs_jax.sample(model, ["a b c", "", "d e f g", "h i"], **options)
+
+    assert sample(1) == sample(1)
+    with pytest.raises(ValueError, match="its revision was"):
+        sample(2)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from cpsbs_jax.models import ToyDecoder
-from cpsbs_jax.rerank.length_model import LengthModel
 from cpsbs_jax.strategies import CPSBS, BeamSearch, DiverseBeam, ScoredBeam
+from cpsbs_jax.strategies.length_model import LengthModel
 from tests import toys
 from tests.toys import BLOCK, PARAMS, TOY, K, run, sequences
 

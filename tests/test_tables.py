@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pandas
 import pytest
+from cpsbs_jax.data.reading import examples_of
 
 import cpsbs_jax
-from cpsbs_jax.options import TableOptions
-from cpsbs_jax.tasks.data import Data
-from cpsbs_jax.text.tables import read_table
+from cpsbs_jax.data.options import TableOptions
+from cpsbs_jax.data.tables import read_table
 from tests.support import records
 
 ROWS = [{"id": "x1", "q": "a b, c", "gold": ["b", "c"]}, {"id": "x2", "q": "d e", "gold": ["7"]}]
@@ -78,8 +78,8 @@ def test_a_table_with_no_field_flag_is_read_by_line_with_a_warning(answers):
 def test_a_system_message_and_examples_come_first():
     shots = [{"q": "1+1", "gold": 2}]
     options = TableOptions(template="Q: {q}\nA:", references_field="gold", system="S", shots=shots)
-    assert Data.of(ROWS, None, options, False).sources[1] == "S\n\nQ: 1+1\nA: 2\n\nQ: d e\nA:"
-    turns = [(m["role"], m["content"]) for m in Data.of(ROWS, None, options, True).sources[1]]
+    assert examples_of(ROWS, None, options)[1].prompt == "S\n\nQ: 1+1\nA: 2\n\nQ: d e\nA:"
+    turns = [(m["role"], m["content"]) for m in examples_of(ROWS, None, options, True)[1].prompt]
     assert turns == [
         ("system", "S"),
         ("user", "Q: 1+1\nA:"),
@@ -135,3 +135,16 @@ def test_a_page_keeps_users_text_as_data(cpsbs, tiny_folder, command):
         hostile in json.dumps(data) and "<img" not in page and "http" not in page.split("<body")[1]
     )
     assert "<img" not in cpsbs_jax.Results(cpsbs_jax.read_records("o"))._repr_html_()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("call", [cpsbs_jax.answers, cpsbs_jax.estimate])
+def test_a_column_that_no_option_names_reaches_the_metric(tiny_model, call):
+    def is_hard(text, references, row):
+        return row["level"] == "hard"
+
+    rows = [ROWS[0] | {"level": "hard"}, ROWS[1] | {"level": "easy"}]
+    options = {"input_field": "q", "references_field": "gold", "metric": is_hard}
+    found = call(tiny_model, rows, budget=8, max_new_tokens=3, **options)
+    values = [vars(each).get("correct") or vars(each) for each in found]
+    assert [each["estimate"] for each in values] == pytest.approx([1, 0], abs=1e-4)

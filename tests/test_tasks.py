@@ -10,7 +10,7 @@ import pytest
 import sacrebleu
 
 import cpsbs_jax
-from cpsbs_jax.estimators import error_bars
+from cpsbs_jax.estimators.intervals import error_bars
 from cpsbs_jax.records.kinds import Hypothesis, Sample
 from cpsbs_jax.strategies import CPSBS
 from tests.support import assert_mean

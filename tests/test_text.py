@@ -7,10 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cpsbs_jax import diversity
+from cpsbs_jax.data.example import Example
+from cpsbs_jax.grading.metrics import text_metric
+from cpsbs_jax.grading.pairwise import aggregate_scores, pairwise_scores
 from cpsbs_jax.targets.stop import stop_automaton
 from cpsbs_jax.text.lines import read_lines, read_parallel, read_segments
-from cpsbs_jax.text.metrics import text_metric
-from cpsbs_jax.text.pairwise import aggregate_scores, pairwise_scores
 from tests.support import shared
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
@@ -92,10 +93,14 @@ def test_ntrex_as_published_equals_a_copy_with_line_feeds(saved):
 
 
 def test_a_short_exact_match_has_a_bleu_of_100():
-    assert text_metric("bleu")(["Merci bien"], ["Merci bien"], "")[0] == pytest.approx(100)
-    assert text_metric("bleu")(["Merci bien"], ["Non", "Merci bien"], "")[0] == pytest.approx(100)
-    assert text_metric("bleu", "zh")(["你好世界"], ["你好世间"], "")[0] > 0
-    assert text_metric("bleu")(["你好世界"], ["你好世间"], "")[0] == 0
+    assert text_metric("bleu")(["Merci bien"], Example(1, references=["Merci bien"]))[
+        0
+    ] == pytest.approx(100)
+    assert text_metric("bleu")(["Merci bien"], Example(1, references=["Non", "Merci bien"]))[
+        0
+    ] == pytest.approx(100)
+    assert text_metric("bleu", "zh")(["你好世界"], Example(1, references=["你好世间"]))[0] > 0
+    assert text_metric("bleu")(["你好世界"], Example(1, references=["你好世间"]))[0] == 0
 
 
 @seeded

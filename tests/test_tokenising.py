@@ -231,5 +231,5 @@ def test_several_stops_all_count(cpsbs, tiny_folder, tiny_model):
         "--output=out",
     )
     (sample,) = cpsbs_jax.sample(tiny_model, ["a b c"], stop=["a", "b"], **options)
-    for found in (sample, cpsbs_jax.read_samples("out")[0]):
+    for found in (sample, cpsbs_jax.read_records("out")[0]):
         assert sorted(h.tokens for h in found.hypotheses if h.finished) == [[1], [3], [4]]

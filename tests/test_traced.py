@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 import cpsbs_jax
-from cpsbs_jax.backends.flax import compiled, traced
+from cpsbs_jax.engines.flax import compiled, traced
 from tests.test_public import Mine
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -5,8 +5,8 @@ import torch
 import transformers
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from cpsbs_jax.backends.transformers.driver import drive
-from cpsbs_jax.backends.transformers.rows import Rows, evaluating, prepare
+from cpsbs_jax.engines.torch.driver import drive
+from cpsbs_jax.engines.torch.prefixes import Prefixes, evaluating, prepare
 from cpsbs_jax.models import ToyDecoder
 from cpsbs_jax.search.steps import Rules
 
@@ -45,7 +45,7 @@ def decode_in_torch(
         start = prepare(
             module, {"input_ids": torch.zeros((1, 1), dtype=torch.long)}, max_new_tokens
         )
-        return drive(Rows(module, *start), rules, keys, given, np.ones(keys.shape, bool))
+        return drive(Prefixes(module, *start), rules, keys, given, np.ones(keys.shape, bool))
 
 
 _IDS = {"vocab_size": 15, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 0}

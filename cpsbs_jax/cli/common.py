@@ -1,24 +1,67 @@
-"""The flags that several commands have."""
+"""The flags that several commands have, and that the calls from text have no need of."""
 
 import dataclasses
 import os
-import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 
-from cpsbs_jax.backends import loading
-from cpsbs_jax.backends.model import Model
-from cpsbs_jax.checked import Checked, option
 from cpsbs_jax.cli import terminal
-from cpsbs_jax.options import TableOptions
-from cpsbs_jax.tasks.data import Data
+from cpsbs_jax.common.checked import Checked, option
+from cpsbs_jax.data.example import Example
+from cpsbs_jax.data.examples import examples_of
+from cpsbs_jax.data.options import TableOptions
+from cpsbs_jax.data.tables import looks_like_a_table, read_table
+from cpsbs_jax.engines import loading
+from cpsbs_jax.engines.model import Model
 from cpsbs_jax.text.lines import display_name, read_parallel
-from cpsbs_jax.text.tables import looks_like_a_table, read_table
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class InputFlags(Checked):
+    input: str | None = option(
+        None, str, "The sources, one to a line, or a table; - is standard input. Or audio files."
+    )
+    jsonl: bool = option(False, bool, "The input is JSON Lines, as a name in .jsonl implies.")
+
+    def read(self, options: TableOptions, beside: Sequence[str] = ()) -> tuple[Any, Any]:
+        """The sources or rows, and for each the lines of the files `beside`. Either may be None."""
+        given: list[Any] | None = None
+        if self.input and not options.has_fields:
+            given, *streams = read_parallel([self.input, *beside], options.encoding, self.jsonl)
+            if looks_like_a_table(self.input) and not self.jsonl:
+                terminal.warn_at_start(
+                    f"{self.input} looks like a table, and is read one input to a line; "
+                    "give --input_field or --template"
+                )
+        else:
+            streams = read_parallel(list(beside), options.encoding)
+        if options.has_fields:
+            given = read_table(self.required(), options.encoding)
+            if streams and len(streams[0]) != len(given):
+                counts = f"{len(given)} rows, but {beside[0]} has {len(streams[0])} lines"
+                raise ValueError(f"{display_name(self.required())} has {counts}")
+        return given, list(zip(*streams, strict=True)) if streams else None
+
+    def examples(
+        self, options: TableOptions, chat: bool, references: Sequence[str] = ()
+    ) -> list[Example] | None:
+        return examples_of(*self.read(options, references), options, chat)
+
+    def required(self) -> str:
+        if not self.input:
+            raise ValueError("--input is required: a file, or - for standard input")
+        return self.input
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReferenceFlags(Checked):
+    references: Sequence[str] = option((), list, "Reference files, with commas between them.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelFlags(Checked):
     model: str = option(loading.DEFAULT_MODEL, str, "A hub name or a folder.")
     prefix: str | None = option(
@@ -37,9 +80,7 @@ class ModelFlags(Checked):
     )
     source_language: str | None = option(None, str, "A multilingual model's source tag.")
     control_tokens: str | None = option(
-        None,
-        str,
-        "prefix: text such as </s> in the prefix is a control token; input: in inputs too.",
+        None, str, "prefix: text such as </s> in the prefix is a control token; input: anywhere."
     )
     date: str | None = option(
         None, str, "What a chat template prints as the date. By default, when the run began."
@@ -50,59 +91,28 @@ class ModelFlags(Checked):
         return loading.load(own.pop("model"), **own)
 
 
-@dataclasses.dataclass(frozen=True)
-class InputFlags(TableOptions):
-    input: str | None = option(
-        None,
-        str,
-        "The sources, one to a line, or a table; - is standard input. For speech, audio files.",
-    )
-    encoding: str = option("utf-8", str, "The encoding of the text files.")
-    jsonl: bool = option(
-        False, bool, "The input is JSON Lines, as a name ending in .jsonl implies."
-    )
-
-    def read(self, beside: Sequence[str] = (), chat: bool = False) -> Data:
-        """The inputs. `beside` names files of references, which go with them line by line."""
-        if not self.input:
-            raise ValueError("--input is required: a file, or - for standard input")
-        given: list[Any]
-        if self.has_fields:
-            given, streams = read_table(self.input, self.encoding), self.read_beside(beside)
-            if streams and len(streams[0]) != len(given):
-                counts = f"{len(given)} rows, but {beside[0]} has {len(streams[0])} lines"
-                raise ValueError(f"{display_name(self.input)} has {counts}")
-        else:
-            given, *streams = read_parallel([self.input, *beside], self.encoding, self.jsonl)
-            if looks_like_a_table(self.input) and not self.jsonl:
-                terminal.warn_at_start(
-                    f"{self.input} looks like a table, and is read one input to a line; "
-                    "give --input_field or --template"
-                )
-        references = list(zip(*streams, strict=True)) if streams else None
-        spelled = {name: _with_line_feeds(getattr(self, name)) for name in ("template", "system")}
-        return Data.of(given, references, dataclasses.replace(self, **spelled), chat, self.encoding)
-
-    def read_beside(self, names: Sequence[str]) -> list[list[str]]:
-        return read_parallel(list(names), self.encoding) if names else []
-
-
-def _with_line_feeds(text: str | None) -> Any:
-    """A command line spells a line feed as \\n, and \\\\n stays as the two characters."""
-    return text and re.sub(r"\\(\\?n)", lambda match: "\n" if match[1] == "n" else match[1], text)
-
-
-@dataclasses.dataclass(frozen=True)
-class OutputFlags(Checked):
-    output: str | None = option(None, str, "A JSON Lines file, or -; without it, a table is shown.")
-    resume: bool = option(False, bool, "Finish the output of a run that was cut off.")
-
-
-@dataclasses.dataclass(frozen=True)
-class HostFlags(Checked):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EngineFlags(ModelFlags):
     coordinator: str | None = option(None, str, "Several hosts: HOST:PORT of process 0, or auto.")
     num_processes: int | None = option(None, int, "Several hosts: how many processes run.", 1)
     process_id: int | None = option(None, int, "Several hosts: this one's number. 0 writes.", 0)
+
+    def model_for(self, files: InputFlags) -> Model:
+        """The model. Audio files are relative to their list."""
+        name = files.required()
+        folder = Path.cwd() if name == "-" else Path(name).expanduser().resolve().parent
+        self.join()
+        model = self.load(audio_folder=str(folder))
+        if self.coordinator and model.backend != "flax":
+            raise ValueError("--coordinator needs the flax back end")
+        return model
+
+    def model_unless(self, samples: object, files: InputFlags) -> Model | None:
+        """No model, if there are saved samples."""
+        if samples is None:
+            return self.model_for(files)
+        self.refuse_with_samples()
+        return None
 
     def join(self) -> None:
         """Joins the other processes, if there are any. Call it before JAX does any work."""
@@ -126,14 +136,3 @@ def _bind_address(coordinator: str) -> str | None:
     """Loopback stays private. Another name may not be this host's own, as behind NAT."""
     private = coordinator.startswith(("127.", "localhost:", "[::1]:"))
     return os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or (coordinator if private else None)
-
-
-def refuse_unused(*groups: Checked, keep: tuple[str, ...] = ()) -> None:
-    """For flags of sampling, when saved samples are read."""
-    for group in groups:
-        unset = group.of({})
-        for field in dataclasses.fields(group):
-            if getattr(group, field.name) != getattr(unset, field.name) and field.name not in keep:
-                raise ValueError(
-                    f"--{field.name} is for sampling, so it does nothing with --samples"
-                )

@@ -14,7 +14,7 @@ _UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for 
 def set_up() -> None:
     import jax
 
-    from cpsbs_jax.backends.flax import traced
+    from cpsbs_jax.engines.flax import traced
 
     chosen = os.environ.get("JAX_COMPILATION_CACHE_DIR")
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

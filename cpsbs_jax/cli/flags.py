@@ -1,14 +1,18 @@
 """absl flags from the fields of option classes, so that each option is declared once."""
 
 import dataclasses
+import os
+import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from absl import flags
 
-from cpsbs_jax.checked import Checked
-from cpsbs_jax.cli import output, terminal
+from cpsbs_jax.cli import terminal
+from cpsbs_jax.common.checked import Checked, listed
+from cpsbs_jax.records import paths
+from cpsbs_jax.records.store import OutputOptions
 from cpsbs_jax.text.lines import read_lines
 
 _DEFINERS: dict[type, Any] = {
@@ -21,13 +25,23 @@ _DEFINERS: dict[type, Any] = {
 }
 
 
+# What a command line can only spell out.
+_LINE_FEED = {r"\\n": r"\n", r"\n": "\n"}
+_ESCAPES = {
+    "template": _LINE_FEED,
+    "system": _LINE_FEED,
+    "stop": {r"\n": "\n", r"\t": "\t", r"\r": "\r", "\\\\": "\\"},
+}
+_FILES_READ = ("input", "references", "targets")
+
+
 class _Argument(NamedTuple):
     text: str
     files: tuple[str, ...]  # the flag files that led to it, outermost first
 
 
 def fields_of(groups: Sequence[type[Checked]]) -> list[dataclasses.Field]:
-    return [field for group in groups for field in dataclasses.fields(group)]
+    return [field for group in groups for field in group.fields()]
 
 
 def parse(groups: Sequence[type[Checked]], arguments: Sequence[str]) -> list[Any]:
@@ -35,7 +49,9 @@ def parse(groups: Sequence[type[Checked]], arguments: Sequence[str]) -> list[Any
     values = flags.FlagValues()
     for field in fields_of(groups):
         define = _DEFINERS[field.metadata["kind"]]
-        default = list(field.default) if isinstance(field.default, tuple) else field.default
+        default = (
+            list(map(str, field.default)) if isinstance(field.default, tuple) else field.default
+        )
         define(field.name, default, field.metadata["description"], flag_values=values)
     expanded = list(_with_flag_files(arguments))
     given = _without_overridden(_with_values(iter(expanded), values), values)
@@ -45,13 +61,24 @@ def parse(groups: Sequence[type[Checked]], arguments: Sequence[str]) -> list[Any
         raise ValueError(f"{error} (see --help)") from None
     if stray:
         raise ValueError(f"{stray[0]!r} is not a flag; write --name=value (see --help)")
-    flag_files = {file for argument in expanded for file in argument.files}
-    for name in {"output", "text_output"} & set(values):
-        output.check_not_in_use(values[name].value, flag_files)
-    return [
-        group.of({name: values[name].value for name in group.names() if values[name].present})
-        for group in groups
-    ]
+    found = {name: values[name].value for name in values if values[name].present}
+    for name in found.keys() & _ESCAPES.keys():
+        found[name] = _unescaped(found[name], _ESCAPES[name])
+    # Refused here, before any model loads. A folder is a training run's, or an experiment's.
+    read = [file for argument in expanded for file in argument.files]
+    read += [file for name in _FILES_READ for file in listed(found.get(name))]
+    written = [found.get(name) for name in ("output", "text_output")]
+    if any(issubclass(group, OutputOptions) for group in groups):
+        paths.check_outputs(written, read)
+    else:
+        paths.check_outputs([name for name in written if name and os.path.isfile(name)], read)
+    return [group.of({n: found[n] for n in group.names() if n in found}) for group in groups]
+
+
+def _unescaped(value: str | list[str], escapes: dict[str, str]) -> str | list[str]:
+    if isinstance(value, list):
+        return [str(_unescaped(each, escapes)) for each in value]
+    return re.sub("|".join(map(re.escape, escapes)), lambda match: escapes[match[0]], value)
 
 
 def _name_of(argument: _Argument, values: flags.FlagValues) -> str | None:
@@ -110,7 +137,9 @@ def describe(fields: Sequence[dataclasses.Field]) -> str:
     """Help text with an entry for each flag."""
     entries = []
     for field in fields:
-        default = ",".join(field.default) if isinstance(field.default, tuple) else field.default
+        default = (
+            ",".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
+        )
         shown = "" if default is None or default is False else f" [{default}]"
         text = field.metadata["description"] + shown
         name = f"  --{field.name}".ljust(23) + " "

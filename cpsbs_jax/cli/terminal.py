@@ -8,6 +8,7 @@ from tqdm import tqdm
 # Control characters, line separators, overrides of the writing direction, and lone surrogates.
 _STEERING = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _waiting: list[str] = []
+NO_PROGRESS = tqdm(disable=True)
 
 
 def printable(text: str) -> str:

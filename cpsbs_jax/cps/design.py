@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cpsbs_jax.arrays import finite_or_zero, largest
+from cpsbs_jax.common.arrays import finite_or_zero, largest
 from cpsbs_jax.cps import tail as tails
 from cpsbs_jax.cps.table import count_table
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cpsbs_jax.arrays import largest, takes_first, uniform
+from cpsbs_jax.common.arrays import largest, takes_first, uniform
+from cpsbs_jax.common.hardware import tuning
 from cpsbs_jax.cps import tree
 from cpsbs_jax.cps.design import Design
 from cpsbs_jax.cps.table import reverse_sequential
-from cpsbs_jax.hardware import tuning
 
 EMPTY = -1
 FAILED = -2
@@ -42,7 +42,7 @@ def _draw_tail(key: Array, design: Design, k: int) -> tuple[Array, Array, Array]
     sound = ~jnp.isnan(chances.sum() + tail.total)
     if tail.mass.size <= design.head_index.size:
         return jnp.zeros(0, jnp.int32), jnp.zeros(0, bool), sound
-    forest = tree.plant(tail.mass[None])
+    forest = tree.build_forest(tail.mass[None])
     chances = jnp.where(jnp.arange(k + 1) <= design.set_size, chances, 0)
     rate = jnp.exp(tail.log_sum)
     # The rate is at most 8k/7, so more points than this leave over k distinct ones.

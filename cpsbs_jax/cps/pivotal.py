@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cpsbs_jax.arrays import takes_first, uniform
+from cpsbs_jax.common.arrays import takes_first, uniform
+from cpsbs_jax.common.hardware import tuning
 from cpsbs_jax.cps import tree
-from cpsbs_jax.hardware import tuning
 
 
 def _first_gets_one(u: Array, first: Array, second: Array) -> Array:

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cpsbs_jax.arrays import to_uniform
+from cpsbs_jax.common.arrays import to_uniform
+from cpsbs_jax.common.hardware import tuning
 from cpsbs_jax.cps.pivotal import round_in_order
-from cpsbs_jax.hardware import tuning
 
 # 2³² over the golden ratio: any run of its multiples is spread evenly around 2³².
 _GOLDEN = 0x9E3779B9

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cpsbs_jax.arrays import takes_first, uniform
-from cpsbs_jax.hardware import tuning
+from cpsbs_jax.common.arrays import takes_first, uniform
+from cpsbs_jax.common.hardware import tuning
 
 
 def log_add(a: Array, b: Array) -> Array:

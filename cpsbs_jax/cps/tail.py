@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cpsbs_jax.arrays import blocks, finite_or_zero
+from cpsbs_jax.common.arrays import blocks, finite_or_zero
 
 # After tilting, tail weights are at most 1/7, and (1/7)⁸ is below float32's resolution.
 TERMS = 8

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cpsbs_jax.arrays import finite_or_zero
+from cpsbs_jax.common.arrays import finite_or_zero
 from cpsbs_jax.cps import design as designs
 from cpsbs_jax.cps.tail import Tail
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cpsbs_jax.arrays import blocks, takes_first
-from cpsbs_jax.hardware import tuning
+from cpsbs_jax.common.arrays import blocks, takes_first
+from cpsbs_jax.common.hardware import tuning
 
 # (state, left masses [D], right masses [D], fresh uniforms [D]) -> goes left [D], state
 Turn = Callable[[Any, Array, Array, Array], tuple[Array, Any]]
@@ -30,7 +30,7 @@ class Forest(NamedTuple):
         return sum(tier.shape[2].bit_length() - 1 for tier in self.tiers)
 
 
-def plant(masses: Array) -> Forest:
+def build_forest(masses: Array) -> Forest:
     """The trees over masses [rows, N]."""
     levels = max((masses.shape[1] - 1).bit_length(), 1)
     tiers = []

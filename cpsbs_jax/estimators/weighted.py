@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from scipy import special
 
-from cpsbs_jax.estimators.error_bars import error_bar
+from cpsbs_jax.estimators.intervals.error_bars import error_bar
 
 
 def weighted_estimate(log_weight: Any, values: Any, normalized: bool = False) -> Any:

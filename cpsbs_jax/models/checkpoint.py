@@ -17,7 +17,7 @@ from flax import traverse_util
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from cpsbs_jax import storage
+from cpsbs_jax.common import storage
 from cpsbs_jax.models.families import describe
 from cpsbs_jax.models.hub import download
 from cpsbs_jax.models.stored import Sources, Stored, Unsupported
@@ -38,7 +38,7 @@ SETTINGS_FILES = (
 )
 EXPORT_FORMAT = 1
 ADAPTER = "adapter_config.json"
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 # What transformers reads besides.
 _OTHER_FILES = (
     *("*.safetensors", "*.bin", "*.index.json", "*_config.json", "*.model", "*.spm"),
@@ -82,12 +82,12 @@ class Checkpoint:
         return self.name or str(self.folder)
 
     def with_weights(self) -> "Checkpoint":
-        if self.name and not (self.folder / _WEIGHTS).exists():
-            download(self.name, self.revision, [_WEIGHTS, _INDEX])
-            if shards := [name for name in self._weight_files if name != _WEIGHTS]:
+        if self.name and not (self.folder / WEIGHTS).exists():
+            download(self.name, self.revision, [WEIGHTS, INDEX])
+            if shards := [name for name in self._weight_files if name != WEIGHTS]:
                 download(self.name, self.revision, shards)
-        if not any((self.folder / name).exists() for name in (_WEIGHTS, _INDEX)):
-            raise Unsupported(f"{self} has no {_WEIGHTS} (only safetensors weights are read)")
+        if not any((self.folder / name).exists() for name in (WEIGHTS, INDEX)):
+            raise Unsupported(f"{self} has no {WEIGHTS} (only safetensors weights are read)")
         return self
 
     def check_supported(self) -> None:
@@ -102,7 +102,7 @@ class Checkpoint:
     def files(self) -> list[Path]:
         """What either back end reads, or would read if it were there."""
         others = (path for pattern in _OTHER_FILES for path in self.folder.glob(pattern))
-        return sorted({*others, *(self.folder / n for n in (*SETTINGS_FILES, _WEIGHTS, ADAPTER))})
+        return sorted({*others, *(self.folder / n for n in (*SETTINGS_FILES, WEIGHTS, ADAPTER))})
 
     def tokenizer(self, file: str = "tokenizer.json") -> Tokenizer:
         config = self.settings("special_tokens_map.json") | self.settings("tokenizer_config.json")
@@ -134,8 +134,8 @@ class Checkpoint:
     @property
     def _weight_files(self) -> list[str]:
         """A single file wins over shards, as in transformers."""
-        shards = {Path(name).name for name in self.settings(_INDEX).get("weight_map", {}).values()}
-        return [_WEIGHTS] if (self.folder / _WEIGHTS).exists() or not shards else sorted(shards)
+        shards = {Path(name).name for name in self.settings(INDEX).get("weight_map", {}).values()}
+        return [WEIGHTS] if (self.folder / WEIGHTS).exists() or not shards else sorted(shards)
 
     @functools.cached_property
     def tensors(self) -> dict[str, Any]:
@@ -149,26 +149,13 @@ class Checkpoint:
         return {name: file for file in files for name in file.keys()}  # noqa: SIM118
 
     @functools.cached_property
-    def _description(self) -> tuple[Transformer, Sources]:
+    def description(self) -> tuple[Transformer, Sources]:
         first, *others = [name for name in _EMBEDDINGS if name in self.tensors] or [""]
         copies = {name for name in others if np.array_equal(self._read(name), self._read(first))}
         return describe(self.settings("config.json", required=True), self.tensors.keys() - copies)
 
     def _read(self, name: str) -> np.ndarray:
         return self.tensors[name].get_tensor(name)
-
-    @property
-    def read_otherwise_by_0_1(self) -> bool:
-        """Whether version 0.1 made another model of these files."""
-        (model, sources), config = self._description, self.settings("config.json")
-        plain = {n: v for n, v in config.items() if n not in ("dense_act_fn", "is_gated_act")}
-        listed = any("eos_token_id" in self.settings(file) for file in SETTINGS_FILES[:2])
-        return bool(
-            ((self.folder / _INDEX).exists() and (self.folder / _WEIGHTS).exists())
-            or sources.keys() & {"encoder_embedding", "decoder_embedding"}
-            or describe(plain, ())[0].shape != model.shape
-            or (model.eos_ids and not listed and not model.encoder_layers)
-        )
 
     @property
     def prefix(self) -> str:
@@ -182,7 +169,7 @@ class Checkpoint:
         """The model. Of the generation config, only the end ids apply."""
         if precision not in PRECISIONS:
             raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, got {precision!r}")
-        model = self._description[0]
+        model = self.description[0]
         ends = self.special_id("eos_token_id", model.eos_ids)
         shape = dataclasses.replace(model.shape, precision=precision)
         return dataclasses.replace(model, shape=shape, eos_ids=tuple(np.ravel(ends).tolist()))
@@ -194,7 +181,7 @@ class Checkpoint:
 
     def weight_bytes(self, dtype: str) -> int:
         """About what `params` takes, from the files' headers."""
-        names = {name for stored in self._description[1].values() for name in stored.names}
+        names = {name for stored in self.description[1].values() for name in stored.names}
         shapes = (self.tensors[n].get_slice(n).get_shape() for n in names & self.tensors.keys())
         return sum(map(math.prod, shapes)) * _dtype(dtype).itemsize
 
@@ -206,7 +193,7 @@ class Checkpoint:
         `place(path, value)` puts each on its devices, in place of JAX's first.
         """
         flat = {}
-        for path, stored in self._description[1].items():
+        for path, stored in self.description[1].items():
             for name in stored.names:
                 if name not in self.tensors:
                     raise ValueError(f"the checkpoint in {self.folder} lacks the tensor {name}")
@@ -222,8 +209,8 @@ class Checkpoint:
         """Writes this checkpoint again with other weights, in the layout that it came in."""
         flat = traverse_util.flatten_dict(params, sep="/")
         tensors: dict[str, np.ndarray] = {}
-        # A run that version 0.1 began may have a head of its own, or lack an embedding.
-        sources = {"head": Stored(("lm_head.weight",))} | self._description[1]
+        # The parameters may have a head of their own, or lack an embedding, unlike these files.
+        sources = {"head": Stored(("lm_head.weight",))} | self.description[1]
         for path, stored in ((p, s) for p, s in sources.items() if p in flat):
             value = np.asarray(flat[path], np.float32)
             sizes = [self.tensors[name].get_slice(name).get_shape()[0] for name in stored.names]

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cpsbs_jax.arrays import blocks
-from cpsbs_jax.history import History, PerInput
+from cpsbs_jax.common.arrays import blocks
+from cpsbs_jax.common.history import History, PerInput
 from cpsbs_jax.models import attention
 from cpsbs_jax.models.architecture import Architecture
 from cpsbs_jax.models.attention import Memory, Partial, by_head

@@ -1,1 +1,1 @@
-"""What is stored, and how it is read back."""
+"""What jobs give, and how it is stored, summed up and shown."""

@@ -5,15 +5,28 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias, TypeVar
 
-from cpsbs_jax import storage
+from cpsbs_jax.common import storage
+from cpsbs_jax.records import kinds, paths
 from cpsbs_jax.records.kinds import Hypothesis, Sample
 from cpsbs_jax.text.lines import display_name, read_lines
 
-FORMAT = 1
+FORMAT, NOTES_FORMAT = 1, 1
 Record = TypeVar("Record")
+Stored: TypeAlias = Iterable[Record] | str | os.PathLike[str]  # records, or their file
+
+# A field that only this kind has, among those after it.
+_KINDS: dict[str, type] = {
+    "hypotheses": Sample,
+    "answers": kinds.Answers,
+    "difference": kinds.Comparison,
+    "estimator": kinds.Estimate,
+    "expected_utility": kinds.Decision,
+    "top": kinds.Rescored,
+    "log_prob": kinds.Score,
+}
 
 _BREAKING = "\x7f-\x9f\u2028\u2029\ud800-\udfff"
 _REVERSING = "\u202a-\u202e\u2066-\u2069"  # overrides of the writing direction
@@ -45,11 +58,11 @@ def to_line(record: object) -> str:
     return to_json({"format": FORMAT} | fields_of(record)) + "\n"
 
 
-def samples_digest(samples: Iterable[Sample]) -> str:
-    """Stored runs hold this digest, so its fields and its escapes must never change."""
+def digest_line(sample: Sample) -> str:
+    """Stored runs hold a digest of these, so its fields and its escapes must never change."""
     names = "line", "repeat", "source", "method", "hypotheses", "dropped_mass"
-    plain = ({"format": 1} | {name: getattr(s, name) for name in names} for s in samples)
-    return storage.digest([to_json(fields, escaped=_BREAKING) + "\n" for fields in plain])
+    fields = {"format": 1} | {name: getattr(sample, name) for name in names}
+    return to_json(fields, escaped=_BREAKING) + "\n"
 
 
 def from_line(line: str | bytes, kind: type[Record]) -> Record:
@@ -75,22 +88,53 @@ def from_line(line: str | bytes, kind: type[Record]) -> Record:
         raise ValueError(str(error)) from None
 
 
-def read_samples(path: str | os.PathLike[str], encoding: str = "utf-8") -> list[Sample]:
-    """The records of a file that `cpsbs sample` wrote.
+def read_records(path: paths.Name, encoding: str = "utf-8") -> list[Any]:
+    """The records of a file that a command wrote, as the classes that the calls return.
 
     Args:
         path: The file, or "-" for standard input.
         encoding: Its encoding.
     """
-    samples = []
-    for number, line in enumerate(read_lines(str(path), encoding), 1):
+    return list(each_record(path, encoding))
+
+
+def each_record(stored: Stored[Any], encoding: str, kind: type | None = None) -> Iterator[Any]:
+    """Records of this `kind`, or else all of the first one's."""
+    what = "`cpsbs sample`" if kind is Sample else "a cpsbs command"
+    if not isinstance(stored, str | os.PathLike):
+        for record in stored:
+            if kind and not isinstance(record, kind):
+                raise ValueError(f"expected the records of {what}, not a {type(record).__name__}")
+            yield record
+        return
+    for number, line in enumerate(read_lines(str(stored), encoding), 1):
         try:
             if line.strip():
-                samples.append(checked_sample(from_line(line, Sample)))
+                kind = kind or _kind_of(line)
+                record = from_line(line, kind)
+                yield checked_sample(record) if kind is Sample else record
         except ValueError as error:
-            where = f"{display_name(str(path))}, line {number},"
-            raise ValueError(f"{where} is no record of `cpsbs sample`: {error}") from None
-    return samples
+            where = f"{display_name(str(stored))}, line {number},"
+            raise ValueError(f"{where} is no record of {what}: {error}") from None
+
+
+def _kind_of(line: str) -> type:
+    try:
+        fields = json.loads(line)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    for name, kind in _KINDS.items():
+        if isinstance(fields, dict) and name in fields:
+            return kind
+    raise ValueError("it has none of their fields")
+
+
+def notes_of(records: object) -> dict[str, Any]:
+    """The notes beside a file of records; empty if there are none, or if it is no file."""
+    if not isinstance(records, str | os.PathLike):
+        return {}
+    path = paths.notes_path(paths.resolved(records))
+    return storage.read_notes(path, NOTES_FORMAT) if path.exists() else {}
 
 
 def checked_sample(sample: Sample) -> Sample:

@@ -4,13 +4,22 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NotRequired, TypedDict
 
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cpsbs_jax.data.example import Id
+
 # A number, or for a vector metric a list of them; None where there is none.
 Figure = Any
-Id = str | int  # from a table's id_field
+
+
+def as_figure(value: ArrayLike | None) -> Figure:
+    """Floats and lists, with None for NaN."""
+    return None if value is None else np.where(np.isnan(value), np.array(None), value).tolist()
 
 
 def added(default: Callable[[], object] = lambda: None) -> Any:
-    """A field that the first records of format 1 lack. It is written only where it is set."""
+    """A field that is written only where it is set, so a record that lacks it still opens."""
     return dataclasses.field(default_factory=default, metadata={"added": True})
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+from cpsbs_jax.common.line_warnings import LineWarnings
+
 WARNINGS = {
     "one_repeat": "one repeat gives no standard error and no interval; raise repeats",
     "no_spread": "all repeats agree, which is no proof that it is exact, so there is no interval",
@@ -23,23 +25,6 @@ WARNINGS = {
     "hidden_tokens": "an output has a token that writes nothing, such as <unk>, so its text "
     "lacks what the model meant there",
 }
-
-
-class LineWarnings:
-    """For each kind of warning, its first message and the lines that it is about."""
-
-    def __init__(self) -> None:
-        self._kinds: dict[str, tuple[str, dict[int, None]]] = {}
-
-    def add(self, line: int, message: str, kind: str | None = None) -> None:
-        self._kinds.setdefault(kind or message, (message, {}))[1][line] = None
-
-    def messages(self) -> list[str]:
-        messages = []
-        for message, lines in self._kinds.values():
-            more = f" and {len(lines) - 1} more" if len(lines) > 1 else ""
-            messages.append(f"{message} (line {next(iter(lines))}{more})")
-        return messages
 
 
 class Notices:

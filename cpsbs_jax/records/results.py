@@ -4,7 +4,7 @@ import html
 import itertools
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from cpsbs_jax.records.rows import Row, rows_of
+from cpsbs_jax.records.flat import Row, rows_of
 
 if TYPE_CHECKING:
     import pandas

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cpsbs_jax.hardware import tuning
+from cpsbs_jax.common.hardware import tuning
 from cpsbs_jax.search import steps
 from cpsbs_jax.search.chunks import update_at_once, update_live, zeros
 from cpsbs_jax.search.steps import Prediction, Rules, Run

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cpsbs_jax.history import split_histories
+from cpsbs_jax.common.history import split_histories
 from cpsbs_jax.search import batch
 from cpsbs_jax.search.batch import Runs
 from cpsbs_jax.search.cache import cache_kind
-from cpsbs_jax.search.cache.rows import Cache, Children, Stepper
+from cpsbs_jax.search.cache.base import Cache, Children, Stepper
 from cpsbs_jax.search.chunks import take, zeros
 from cpsbs_jax.types import Decoder, PyTree
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cpsbs_jax.hardware import rooms, tuning
+from cpsbs_jax.common.hardware import rooms, tuning
 from cpsbs_jax.search import batch, lanes
-from cpsbs_jax.search.cache.rows import Stepper
+from cpsbs_jax.search.cache.base import Stepper
 from cpsbs_jax.search.chunks import take, update_live, zeros
 from cpsbs_jax.search.lanes import Lanes, Prefilled, Starts
 from cpsbs_jax.search.steps import PerToken, Rules

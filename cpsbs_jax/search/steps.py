@@ -217,7 +217,7 @@ def finish(rules: Rules, run: Run) -> Beams:
         valid=beam.log_prob[order] > -jnp.inf,
         failed=run.failed,
         stepwise=jax.tree.map(void_if_failed, run.stepwise),
-        report=report | {name: figures[order] for name, figures in by_slot.items()},
+        report=report | jax.tree.map(lambda figures: figures[order], by_slot),
     )
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from cpsbs_jax.arrays import takes_first, uniform
+from cpsbs_jax.common.arrays import takes_first, uniform
 from cpsbs_jax.cps import tree
 from cpsbs_jax.strategies.ancestral import Ancestral
 from cpsbs_jax.types import Choice, Hypotheses
@@ -41,7 +41,7 @@ class Arithmetic(Ancestral):
             position = jnp.clip((point - jnp.where(goes_left, 0, left)) / side, 0, 1)
             return goes_left, _Codes(position, codes.width * side / (left + right))
 
-        forest, parent = tree.plant(jnp.exp(log_probs)), self.parents(hypotheses)
+        forest, parent = tree.build_forest(jnp.exp(log_probs)), self.parents(hypotheses)
         token, state = tree.descend(
             uniform(key, (forest.depth, self.k)), forest, parent, state, narrow
         )

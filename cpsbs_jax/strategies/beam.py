@@ -2,7 +2,7 @@
 
 from jax import Array
 
-from cpsbs_jax.arrays import largest
+from cpsbs_jax.common.arrays import largest
 from cpsbs_jax.strategies.candidates import choose, flatten, possible
 from cpsbs_jax.types import Choice, Hypotheses, PyTree, Strategy
 

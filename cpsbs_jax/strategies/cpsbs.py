@@ -6,13 +6,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from cpsbs_jax.arrays import largest, nucleus_floor
-from cpsbs_jax.checked import described
+from cpsbs_jax.common.arrays import largest, nucleus_floor
 from cpsbs_jax.cps import design as designs
 from cpsbs_jax.cps.draw import draw
 from cpsbs_jax.cps.targets import log_odds
 from cpsbs_jax.strategies.candidates import choose, flatten, pick
-from cpsbs_jax.types import Choice, Hypotheses, PyTree, Strategy, strategy_option
+from cpsbs_jax.types import Choice, Hypotheses, PyTree, Report, Strategy
 
 # A prefix whose probability rounds to 1 gets these log-odds, in the draw and in π alike.
 _MAX_LOG_ODDS = 69.0
@@ -26,12 +25,8 @@ class CPSBS(Strategy):
     truncation to the candidates that hold that share of the step's mass, and biases estimates.
     """
 
-    weight_temperature: Array | float = strategy_option(
-        1.0, described(float, "anneal the weights; towards 0 it is beam search.", 1e-12, 1e6)
-    )
-    keep_mass: Array | float | None = strategy_option(
-        None, described(float, "the paper's truncation of the candidates. Biased.", above=0, most=1)
-    )
+    weight_temperature: Array | float = 1.0
+    keep_mass: Array | float | None = None
 
     @property
     def unbiased(self) -> bool:
@@ -57,7 +52,7 @@ class CPSBS(Strategy):
         log_weight = pick(hypotheses.log_weight, log_probs, index) - log_inclusion
         return choose(index, log_probs, log_weight), state + dropped
 
-    def report(self, state: PyTree) -> dict[str, Array]:
+    def report(self, state: PyTree) -> Report:
         return {} if self.keep_mass is None else {"dropped_mass": state}
 
     def weigh(self, log_prob: Array) -> Array:
@@ -119,5 +114,5 @@ class Hindsight(CPSBS):
         state = _Forced(state.tokens, slot, state.log_inclusion + log_inclusion)
         return choose(index, log_probs, jnp.zeros(self.k)), state
 
-    def report(self, state: _Forced) -> dict[str, Array]:
+    def report(self, state: _Forced) -> Report:
         return {"log_inclusion": state.log_inclusion}

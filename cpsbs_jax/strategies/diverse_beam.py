@@ -1,12 +1,12 @@
 """Diverse beam search (Vijayakumar et al. 2016)."""
 
 import jax.numpy as jnp
+from flax import struct
 from jax import Array, lax
 
-from cpsbs_jax.arrays import largest
-from cpsbs_jax.checked import described
+from cpsbs_jax.common.arrays import largest
 from cpsbs_jax.strategies.candidates import choose, flatten, possible
-from cpsbs_jax.types import Choice, Hypotheses, PyTree, Strategy, strategy_option
+from cpsbs_jax.types import Choice, Hypotheses, PyTree, Strategy
 
 
 class DiverseBeam(Strategy):
@@ -16,12 +16,8 @@ class DiverseBeam(Strategy):
     steers that one choice and is not carried on. Two groups can return the same sequence.
     """
 
-    groups: int | None = strategy_option(
-        None, described(int, "how many groups; k by default.", 1), static=True
-    )
-    diversity_penalty: Array | float = strategy_option(
-        0.5, described(float, "the Hamming penalty; 0.5 by default.", 0)
-    )
+    groups: int | None = struct.field(pytree_node=False, default=None)
+    diversity_penalty: Array | float = 0.5
 
     weighted = False
     distinct = False

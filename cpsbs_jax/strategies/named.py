@@ -1,12 +1,12 @@
 """The methods' names, and strategies built from a name and options."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from cpsbs_jax import strategies
-from cpsbs_jax.checked import Checked
-from cpsbs_jax.plugins import import_function
+from cpsbs_jax.common.plugins import import_function
+from cpsbs_jax.strategies.options import MethodOptions
 from cpsbs_jax.types import Strategy
 
 # A name, "module:Class", a subclass that is built with k, or a strategy with its own k.
@@ -25,35 +25,15 @@ METHODS: dict[str, type[Strategy]] = {
     "diverse_beam": strategies.DiverseBeam,
 }
 
-# Each option's method and field. A strategy declares its own, with `strategy_option`.
-_FIELDS = {
-    field.name: (method, field)
+DEFAULT_METHOD = "pivotal"
+
+# The method that takes each option. A length model is no field, as it comes with each request.
+_OWNERS = {"length_model": "beam"} | {
+    field.name: method
     for method, kind in (METHODS | {"beam": strategies.ScoredBeam}).items()
     for field in dataclasses.fields(kind)
-    if "description" in field.metadata
+    if field.name in MethodOptions.names() and field.name != "k"
 }
-# A length model depends on the input, so it comes with each request and is no field.
-_OWNERS = {name: method for name, (method, _) in _FIELDS.items()} | {"length_model": "beam"}
-
-
-def _as_option(method: str, field: dataclasses.Field) -> tuple[str, type, Any]:
-    metadata = dict(field.metadata, description=f"{method}: {field.metadata['description']}")
-    return field.name, object, dataclasses.field(default=None, metadata=metadata)
-
-
-if TYPE_CHECKING:
-
-    @dataclasses.dataclass(frozen=True)
-    class MethodOptions(Checked): ...
-
-else:
-    # Every strategy's options, each None unless it is given.
-    MethodOptions = dataclasses.make_dataclass(
-        "MethodOptions",
-        [_as_option(*entry) for entry in _FIELDS.values()],
-        bases=(Checked,),
-        frozen=True,
-    )
 
 
 def method_name(method: Method) -> str:
@@ -63,16 +43,22 @@ def method_name(method: Method) -> str:
     return (method if isinstance(method, type) else type(method)).__name__
 
 
-def build_strategies(methods: Sequence[Method], options: Mapping[str, Any]) -> dict[str, Strategy]:
+def build_strategy(method: Method, options: MethodOptions) -> Strategy:
+    return build_strategies([method], options)[method_name(method)]
+
+
+def build_strategies(methods: Sequence[Method], options: MethodOptions) -> dict[str, Strategy]:
     """A strategy for each method. An option that none of them takes is refused, not ignored."""
-    given = {name: options[name] for name in _OWNERS if options.get(name) is not None}
+    given = {name: getattr(options, name) for name in _OWNERS if getattr(options, name) is not None}
     built: dict[str, Strategy] = {}
     for number, method in enumerate(methods):
         name = method_name(method)
         if name in built and not any(method is m or method == m == name for m in methods[:number]):
             raise ValueError(f"two of the methods have the same name, {name}")
         own = {option: value for option, value in given.items() if _OWNERS[option] == method}
-        built[name] = _build(method, options["k"], own)
+        built[name] = _build(method, options.k, own)
+        if isinstance(method, Strategy) and "k" in options.given and options.k != method.k:
+            raise ValueError(f"k is {options.k}, but this {name} has k = {method.k}")
     _refuse_unused(given, methods, built)
     return built
 

@@ -2,17 +2,17 @@
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import Array
 
-from cpsbs_jax.arrays import largest
-from cpsbs_jax.checked import described
+from cpsbs_jax.common.arrays import largest
 from cpsbs_jax.cps import targets, tree
 from cpsbs_jax.cps.draw import EMPTY
 from cpsbs_jax.cps.pivotal import round_in_order, spread
 from cpsbs_jax.cps.stratified import round_by_group
 from cpsbs_jax.cps.tail import head_size, split_off
 from cpsbs_jax.strategies.candidates import choose, flatten, pick
-from cpsbs_jax.types import Choice, Hypotheses, PyTree, Strategy, strategy_option
+from cpsbs_jax.types import Choice, ErrorBars, Hypotheses, PyTree, Strategy
 
 
 class Pivotal(Strategy):
@@ -25,10 +25,9 @@ class Pivotal(Strategy):
     """
 
     takes_sizes = True
+    error_bars = ErrorBars.FROM_DISTINCT_DRAWS
 
-    stratify: bool = strategy_option(
-        True, described(bool, "--nostratify gives plain ordered pivotal sampling."), static=True
-    )
+    stratify: bool = struct.field(pytree_node=False, default=True)
 
     def select(
         self, key: Array, state: PyTree, hypotheses: Hypotheses, log_probs: Array
@@ -41,7 +40,7 @@ class Pivotal(Strategy):
         mass, log_scale = split_off(log_sizes, head_index, values[size])
         mass = mass.reshape(k, vocabulary)
         centre, shift = targets.proportional(head, log_scale + jnp.log(mass.sum()), k)
-        forest = tree.plant(mass * jnp.exp(jnp.minimum((log_scale - centre) + shift, 0)))
+        forest = tree.build_forest(mass * jnp.exp(jnp.minimum((log_scale - centre) + shift, 0)))
 
         # The units are the head's candidates, and one for each parent's other children together.
         expected = jnp.concatenate(

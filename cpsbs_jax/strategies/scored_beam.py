@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import Array, lax
 
-from cpsbs_jax.arrays import largest, nucleus_floor
-from cpsbs_jax.checked import described
+from cpsbs_jax.common.arrays import largest, nucleus_floor
 from cpsbs_jax.strategies.candidates import choose, flatten, possible
-from cpsbs_jax.types import Choice, Hypotheses, Strategy, strategy_option
+from cpsbs_jax.types import Choice, Hypotheses, Strategy
 
 # (hypotheses, log_probs [K, V]) -> a guess [K, V] at the score that each child has yet to gain
 FutureCost = Callable[[Hypotheses, Array], Array]
@@ -26,27 +26,13 @@ class ScoredBeam(Strategy):
     `future_cost` and `sibling_penalty` (Li et al. 2016) steer the choice, and are in no result.
     """
 
-    length_penalty: Array | float = strategy_option(
-        0.0, described(float, "divide by length to this power.", -8, 8)
-    )
-    wu_length_penalty: Array | float = strategy_option(
-        0.0, described(float, "divide by (5 + length)/6 to this power.", -8, 8)
-    )
-    coverage_penalty: Array | float | None = strategy_option(
-        None, described(float, "the weight of coverage.", 0, 1e6)
-    )
-    future_cost: FutureCost | None = strategy_option(
-        None, described(str, "a look-ahead heuristic, as module:function."), static=True
-    )
-    sibling_penalty: Array | float = strategy_option(
-        0.0, described(float, "the cost of each sibling rank.", 0, 1e6)
-    )
-    prune_threshold: Array | float = strategy_option(
-        jnp.inf, described(float, "drop what trails by more.", 0)
-    )
-    prune_mass: Array | float | None = strategy_option(
-        None, described(float, "keep the candidates that hold this share.", above=0, most=1)
-    )
+    length_penalty: Array | float = 0.0
+    wu_length_penalty: Array | float = 0.0
+    coverage_penalty: Array | float | None = None
+    future_cost: FutureCost | None = struct.field(pytree_node=False, default=None)
+    sibling_penalty: Array | float = 0.0
+    prune_threshold: Array | float = jnp.inf
+    prune_mass: Array | float | None = None
 
     weighted = False
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cpsbs_jax.arrays import finite_or_zero, largest, uniform
+from cpsbs_jax.common.arrays import finite_or_zero, largest, uniform
 from cpsbs_jax.strategies.candidates import choose, pick, possible
 from cpsbs_jax.types import Choice, Hypotheses, Strategy
 

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from cpsbs_jax.arrays import finite_or_zero, largest, uniform
+from cpsbs_jax.common.arrays import finite_or_zero, largest, uniform
 from cpsbs_jax.cps import tree
 from cpsbs_jax.strategies.candidates import choose, flatten, possible
 from cpsbs_jax.types import Choice, Hypotheses, PyTree, Strategy
@@ -26,7 +26,7 @@ class SumAndSample(Strategy):
             scores, index = largest(log_sizes[: -log_probs.shape[1]], self.k - 1)
         outside = log_sizes.at[index].set(-jnp.inf)
         log_scale = finite_or_zero(outside.max())
-        forest = tree.plant(jnp.exp(outside - log_scale)[None])
+        forest = tree.build_forest(jnp.exp(outside - log_scale)[None])
         drawn = tree.draw(uniform(key, (forest.depth, 1)), forest, jnp.zeros(1, jnp.int32))
         log_weight = jnp.concatenate([scores, log_scale + jnp.log(forest.totals)])
         index = possible(log_weight, jnp.concatenate([index, drawn]))

@@ -8,7 +8,7 @@ from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
-from cpsbs_jax.arrays import BLOCK, blocks, largest, nucleus_floor
+from cpsbs_jax.common.arrays import BLOCK, blocks, largest, nucleus_floor
 from cpsbs_jax.targets.constraints.constraint import Constraint
 
 # (tokens [T], length, finished) -> log φ

@@ -1,1 +1,1 @@
-"""The user's tasks, on any back end. Each is a job: checked first, and then run."""
+"""One job for each command. The calls from text and the command line run the same ones."""

@@ -1,17 +1,16 @@
 """From two evaluations on the same inputs to their paired differences."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+import os
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpsbs_jax.estimators import pooling
-from cpsbs_jax.estimators.pooling import Term
-from cpsbs_jax.records.kinds import Answers, Comparison, Estimate
-from cpsbs_jax.tasks.corpus import bar_warnings, known_only, listed
-from cpsbs_jax.tasks.terms import Name, range_of, terms_of
-
-Evaluation = Iterable[Estimate] | Iterable[Answers]
+from cpsbs_jax.estimators.intervals import pooling
+from cpsbs_jax.estimators.intervals.pooling import Term
+from cpsbs_jax.records import paths
+from cpsbs_jax.records.corpus import Name, pooled_warnings, range_of, terms_of
+from cpsbs_jax.records.jsonl import Stored, each_record, notes_of, to_line
+from cpsbs_jax.records.kinds import Answers, Comparison, Estimate, as_figure
 
 
 class _Column(NamedTuple):
@@ -22,9 +21,13 @@ class _Column(NamedTuple):
     warnings: list[str]
 
 
-def comparisons(a: Evaluation, b: Evaluation) -> tuple[list[Comparison], list[str]]:
+def compare(
+    a: Stored[Any], b: Stored[Any], output: paths.Name | None, encoding: str = "utf-8"
+) -> tuple[list[Comparison], list[str]]:
     """A record for each metric that both sides have, and notes on what is left out."""
-    sides: dict[str, list] = {"a": list(a), "b": list(b)}
+    files = [side for side in (a, b) if isinstance(side, str | os.PathLike)]
+    paths.check_outputs([output], paths.with_notes(*files))
+    sides = {"a": list(each_record(a, encoding)), "b": list(each_record(b, encoding))}
     for side, records in sides.items():
         if not records or not all(isinstance(r, Estimate | Answers) and r.line for r in records):
             raise ValueError(f"{side} must hold the records of `estimate` or of `answers`")
@@ -36,7 +39,16 @@ def comparisons(a: Evaluation, b: Evaluation) -> tuple[list[Comparison], list[st
         have = [", ".join(columns) or "none" for columns in (ours, theirs)]
         raise ValueError(f"a and b share no metric: a has {have[0]}, and b has {have[1]}")
     notes += [f"only one side has {metric}" for metric in sorted(ours.keys() ^ theirs.keys())]
-    return [_compare(m, ours[m], theirs[m]) for m in ours if m in theirs], notes
+    stored = [notes_of(a), notes_of(b)]
+    digests = {each.get("settings", {}).get("references_sha256") for each in stored}
+    if len(digests - {None}) > 1 and not by_id:
+        notes.append("a and b were scored against different references")
+    if any(each.get("complete") is False for each in stored):
+        notes.append("a run did not finish, so lines are missing")
+    found = [_compare(m, ours[m], theirs[m]) for m in ours if m in theirs]
+    if output:
+        paths.write_text(output, "".join(map(to_line, found)))
+    return found, notes
 
 
 def _input(record: Estimate | Answers, by_id: bool) -> str:
@@ -69,8 +81,9 @@ def _columns(side: str, records: list, by_id: bool, notes: list[str]) -> dict[st
     columns: dict[str, _Column] = {}
     for record in records:
         for name, term in terms_of(record):
-            column = columns.setdefault(name[2], _Column(name, {}, []))
-            note = f"{side} has several estimates of {name[2]}; {' '.join(column.name[:2])} is used"
+            column = columns.setdefault(name.metric, _Column(name, {}, []))
+            used = " ".join(column.name[:2])
+            note = f"{side} has several estimates of {name.metric}; {used} is used"
             if name[:2] != column.name[:2]:
                 notes += [note] * (note not in notes)
             elif _input(record, by_id) in column.terms:
@@ -88,7 +101,7 @@ def _compare(metric: str, a: _Column, b: _Column) -> Comparison:
     terms = [term for pair in pairs for term in pair]
     if len({term.estimate.shape for term in terms}) != 1:
         raise ValueError(f"{metric} has no values, or has different lengths in a and b")
-    bar = known_only(pooling.sampling_bar(terms, len(pairs)))
+    bar = pooling.sampling_bar(terms, len(pairs))
     if bar.interval and np.array_equal(*bar.interval):
         bar = bar._replace(interval=None)  # repeats that agree prove nothing
     within = range_of(metric)
@@ -96,17 +109,15 @@ def _compare(metric: str, a: _Column, b: _Column) -> Comparison:
     brackets = np.array([one.bracket + other.bracket for one, other in pairs])
     wider = pooling.over_inputs(brackets, bar.interval, span)
     means = [np.mean([term.estimate for term in side.terms.values()], axis=0) for side in (a, b)]
-    own = [code for code, applies in bar_warnings(bar).items() if applies]
-    inherited = ["partly_no_spread" if c == "no_spread" else c for c in a.warnings + b.warnings]
     intervals = (np.clip(each, *span) if each and span else each for each in (bar.interval, wider))
     return Comparison(
         metric,
-        listed(bar.estimate),
-        interval=listed(next(intervals)),
-        interval_over_inputs=listed(next(intervals)),
-        a=listed(means[0]),
-        b=listed(means[1]),
+        as_figure(bar.estimate),
+        interval=as_figure(next(intervals)),
+        interval_over_inputs=as_figure(next(intervals)),
+        a=as_figure(means[0]),
+        b=as_figure(means[1]),
         inputs=len(pairs),
-        unbiased=a.name[3] and b.name[3],
-        warnings=list(dict.fromkeys(own + inherited)),
+        unbiased=a.name.unbiased and b.name.unbiased,
+        warnings=pooled_warnings(bar, a.warnings + b.warnings),
     )

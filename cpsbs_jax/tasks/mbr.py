@@ -2,46 +2,92 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from cpsbs_jax.common.checked import option
+from cpsbs_jax.data.example import Example
+from cpsbs_jax.engines.options import CONSTRAINTS
 from cpsbs_jax.estimators.weighted import weights_are_unusable
-from cpsbs_jax.options import CONSTRAINTS, MbrOptions, SampleOptions
-from cpsbs_jax.records.kinds import Decision, Id, Sample
-from cpsbs_jax.rerank.mbr import expected_utilities
-from cpsbs_jax.text.metrics import splits_at_spaces
+from cpsbs_jax.grading.metrics import SACREBLEU_METRICS, Metric, splits_at_spaces, text_metric
+from cpsbs_jax.grading.options import MetricOptions
+from cpsbs_jax.grading.utilities import expected_utilities
+from cpsbs_jax.records.jsonl import Stored
+from cpsbs_jax.records.kinds import Decision, Sample
+from cpsbs_jax.records.notes import Notes
+from cpsbs_jax.records.saved import Saved
+from cpsbs_jax.records.store import OutputOptions
+from cpsbs_jax.tasks.job import Job
+from cpsbs_jax.tasks.sample import SampleOptions, Sampling
 from cpsbs_jax.text.scripts import is_unspaced
 
-# Gives samples line by line, after the number of lines that it is told to skip.
-Samples = Callable[[int], Iterable[Iterable[Sample]]]
 # The search for more candidates holds its memory beside the sampler's, so its batch is small.
 _SEARCH_BATCH = 4
 
 
-@dataclasses.dataclass(frozen=True)
-class Deciding:
-    """The results of `search` are candidates too, but never pseudo-references."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MbrOptions(MetricOptions, OutputOptions):
+    utility: str | Metric = option(
+        "chrf", str, "chrf, bleu, wer, f1, or your own as module:function."
+    )
+    top: int = option(1, int, "How many of the best candidates a record lists.", 1)
+    aggregate: bool = option(
+        False, bool, "chrf, bleu: score against the mean n-gram counts. Linear time, and biased."
+    )
 
-    candidates: Samples
-    pools: dict[int, list[Sample]]
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        text_metric(self.utility, self.tokenize)  # a mistake is refused before the model loads
+        if self.aggregate and self.utility not in SACREBLEU_METRICS:
+            raise ValueError("aggregate needs the utility chrf or bleu, whose n-grams it adds up")
+
+
+class Deciding(Job[Decision]):
+    """A beam search of `search_width` gives more candidates, which are never pseudo-references."""
+
+    command, kind = "mbr", Decision
     options: MbrOptions
-    warnings: list[str] = dataclasses.field(default_factory=list)
-    search: Samples | None = None
-    records_per_input = 1
 
-    @classmethod
-    def of_saved(
-        cls, lines: Sequence[list[Sample]], others: Iterable[Sample] | None, options: MbrOptions
-    ) -> "Deciding":
-        wanted = [(samples[0].line, samples[0].source) for samples in lines]
-        return cls(lambda skip: lines[skip:], match_references(wanted, others), options)
+    def __init__(
+        self,
+        candidates: Saved | Sampling,
+        pseudo_references: Stored[Sample] | None,
+        options: MbrOptions,
+        search_width: int | None = None,
+    ):
+        self._candidates, self.options, self._pools, self._search = candidates, options, None, None
+        self.examples, self.warnings = candidates.examples, list(candidates.warnings)
+        if search_width and isinstance(candidates, Sampling):
+            searching = _search_options(candidates.options, search_width)
+            self._search = Sampling(candidates.inputs.model, self.examples, searching)
+        if pseudo_references is not None:
+            self._pools = Saved(pseudo_references, options.encoding)
+            self.warnings += self._pools.warnings
+            sources = {example.line: example.text for example in self._pools.examples}
+            for each in self.examples:
+                own = candidates.source(each) if isinstance(candidates, Sampling) else each.text
+                if sources.get(each.line) != own:
+                    where = f"no line {each.line} with the same source"
+                    raise ValueError(f"the pseudo-references have {where}")
 
-    def __call__(self, skip: int = 0) -> Iterator[list[Decision]]:
-        found = _each_line(self.search(skip)) if self.search else itertools.repeat([])
-        for samples, searched in zip(_each_line(self.candidates(skip)), found, strict=False):
-            references = self.pools.get(samples[0].line, samples)
-            yield [decide([*samples, *searched], references, self.options)]
+    def describe(self, notes: Notes) -> None:
+        if isinstance(self._candidates, Sampling):
+            self._candidates.describe(notes)
+        else:
+            notes.has_options(self.options, unused=SampleOptions.names_for_sampling())
+            notes.has_saved(self._candidates, by_line=True)
+        notes.has_saved(self._pools, "pseudo_references")
+        notes.has_signatures([self.options.utility], self.options.tokenize, [])
+
+    def records(self, skip: int = 0) -> Iterator[list[Decision]]:
+        examples, candidates = self.examples[skip:], self._candidates
+        is_saved = isinstance(candidates, Saved)
+        lines = map(candidates.of, examples) if is_saved else _each_line(candidates.records(skip))
+        found = _each_line(self._search.records(skip)) if self._search else itertools.repeat([])
+        for example, samples, searched in zip(examples, lines, found, strict=False):
+            references = self._pools.of(example) if self._pools else samples
+            yield [decide(example, [*samples, *searched], references, self.options)]
 
 
 def _each_line(parts: Iterable[Iterable[Sample]]) -> Iterator[list[Sample]]:
@@ -49,50 +95,24 @@ def _each_line(parts: Iterable[Iterable[Sample]]) -> Iterator[list[Sample]]:
     return (list(group) for _, group in itertools.groupby(every, lambda sample: sample.line))
 
 
-def search_options(sampling: SampleOptions, width: int) -> SampleOptions:
+def _search_options(sampling: SampleOptions, width: int) -> SampleOptions:
     """Length-normalised beam search on the model's own distribution, within the same limits."""
     kept = ("max_new_tokens", "stop", "memory_gb", *CONSTRAINTS)
     limits = {name: getattr(sampling, name) for name in kept}
-    batch_size = min(sampling.batch_size or _SEARCH_BATCH, _SEARCH_BATCH)
-    return SampleOptions.of(limits | {"k": width, "length_penalty": 1, "batch_size": batch_size})
+    limits["batch_size"] = min(sampling.batch_size or _SEARCH_BATCH, _SEARCH_BATCH)
+    return SampleOptions.of(limits | {"method": "beam", "k": width, "length_penalty": 1})
 
 
-def by_line(samples: Iterable[Sample]) -> list[list[Sample]]:
-    """Each line's samples, in the order of the lines."""
-    lines: dict[int, list[Sample]] = {}
-    for sample in samples:
-        if not isinstance(sample, Sample):
-            raise ValueError(f"expected the records of `sample`, not a {type(sample).__name__}")
-        lines.setdefault(sample.line, []).append(sample)
-        if sample.source != lines[sample.line][0].source:
-            raise ValueError(f"the samples of line {sample.line} are for different sources")
-    return [lines[line] for line in sorted(lines)]
-
-
-def ids_of(lines: Iterable[list[Sample]]) -> dict[int, Id | None]:
-    return {samples[0].line: samples[0].id for samples in lines}
-
-
-def match_references(
-    lines: Iterable[tuple[int, str]], pseudo_references: Iterable[Sample] | None
-) -> dict[int, list[Sample]]:
-    """The pseudo-references of each (line, source), once they are known to be for that source."""
-    if pseudo_references is None:
-        return {}
-    found = {samples[0].line: samples for samples in by_line(pseudo_references)}
-    for line, source in lines:
-        if line not in found or found[line][0].source != source:
-            raise ValueError(f"the pseudo-references have no line {line} with the same source")
-    return found
-
-
-def decide(samples: list[Sample], references: list[Sample], options: MbrOptions) -> Decision:
+def decide(
+    example: Example, samples: list[Sample], references: list[Sample], options: MbrOptions
+) -> Decision:
     """The minimum Bayes risk choice for one line. Ties go to the more probable candidate."""
-    line, source = samples[0].line, samples[0].source
+    line = example.line
     hypotheses = sorted((h for s in samples for h in s.hypotheses), key=lambda h: -h.log_prob)
     pool = [h for sample in references for h in sample.hypotheses]
     if not hypotheses or not pool:
-        return Decision(line, "", None, [], warnings=["no_survivor"] * bool(samples[0].constraint))
+        codes = ["no_survivor"] if samples[0].constraint else []
+        return Decision(line, "", None, [], warnings=codes, id=example.id)
     if len({h.log_weight is None for h in pool}) > 1:
         raise ValueError(f"line {line} mixes the results of a search with weighted samples")
     if pool[0].log_weight is None:
@@ -102,7 +122,7 @@ def decide(samples: list[Sample], references: list[Sample], options: MbrOptions)
     candidates = list(dict.fromkeys(h.text for h in hypotheses))
     texts, utility = [h.text for h in pool], options.utility
     utilities = expected_utilities(
-        candidates, texts, log_weights, utility, options.tokenize, source, options.aggregate
+        candidates, texts, log_weights, utility, options.tokenize, example, options.aggregate
     )
     ranked = sorted(zip(candidates, utilities.tolist(), strict=True), key=lambda pair: -pair[1])
     top = [{"text": text, "expected_utility": value} for text, value in ranked[: options.top]]
@@ -118,4 +138,6 @@ def decide(samples: list[Sample], references: list[Sample], options: MbrOptions)
         "hidden_tokens": any("hidden_tokens" in sample.warnings for sample in samples),
     }
     codes = [code for code, applies in warnings.items() if applies]
-    return Decision(line, *ranked[0], top, sum(not h.finished for h in hypotheses), codes)
+    return Decision(
+        line, *ranked[0], top, sum(not h.finished for h in hypotheses), codes, example.id
+    )

@@ -4,12 +4,18 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
-from cpsbs_jax.backends.loading import check_model
-from cpsbs_jax.backends.model import Model, Pair
-from cpsbs_jax.options import ScoreOptions
+from cpsbs_jax.common.checked import option
+from cpsbs_jax.engines.dispatch import scorer_for
+from cpsbs_jax.engines.input_warnings import InputWarnings
+from cpsbs_jax.engines.loading import check_model
+from cpsbs_jax.engines.model import Model, Pair
+from cpsbs_jax.engines.options import BatchOptions, TargetOptions
 from cpsbs_jax.records.kinds import Hypothesis, Rescored, Sample
-from cpsbs_jax.tasks.inputs import InputWarnings
-from cpsbs_jax.tasks.score import Scoring
+from cpsbs_jax.records.notes import Notes
+from cpsbs_jax.records.saved import Saved
+from cpsbs_jax.records.store import OutputOptions
+from cpsbs_jax.tasks.job import Job
+from cpsbs_jax.tasks.score import log_probs
 
 DIRECTIONS = ("forward", "reverse", "language")
 
@@ -49,42 +55,57 @@ class Scorer:
         return model.encode_source("") or list(model.eos_ids[:1]), model.encode_target(text)
 
 
-class Rescoring:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RescoreOptions(BatchOptions, OutputOptions):
+    top: int = option(1, int, "How many of the best candidates a record lists.", 1)
+
+
+class Rescoring(Job[Rescored]):
     """Ranks each line's distinct texts by the weighted sum of the scorers' log-probabilities."""
 
-    records_per_input = 1
+    command, kind = "rescore", Rescored
+    options: RescoreOptions
+    warnings: list[str]
 
-    def __init__(
-        self,
-        lines: Sequence[list[Sample]],
-        scorers: Sequence[Scorer],
-        top: int,
-        options: ScoreOptions,
-    ):
-        self._lines, self._scorers, self._top = lines, scorers, top
-        self._candidates = list(map(_distinct, lines))
-        self.warnings: list[str] = []
-        self._jobs = [Scoring(scorer.model, self._pairs(scorer), options) for scorer in scorers]
+    def __init__(self, saved: Saved, scorers: Sequence[Scorer], options: RescoreOptions):
+        self._saved, self._scorers, self.options = saved, scorers, options
+        self.examples, self.warnings = saved.examples, list(saved.warnings)
+        self._candidates = [_distinct(saved.of(example)) for example in self.examples]
+        sizes = TargetOptions(batch_size=options.batch_size, memory_gb=options.memory_gb)
+        paired = [(scorer.model, self._pairs(scorer)) for scorer in scorers]
+        self._work = [(scorer_for(model, pairs, sizes), pairs) for model, pairs in paired]
 
-    def __call__(self, skip: int = 0) -> Iterator[list[Rescored]]:
+    def describe(self, notes: Notes) -> None:
+        models = [scorer.model for scorer in self._scorers]
+        notes.has_options(self.options, unused=["revision"])
+        notes.has_saved(self._saved)
+        for model in models:
+            notes.reads_model(model)
+        notes.settings["backend"] = ",".join(dict.fromkeys(model.backend for model in models))
+        notes.settings["revisions"] = [model.fingerprint for model in models]
+        notes.depends_on(scorers=[(s.weight, s.direction, s.model.prefix) for s in self._scorers])
+
+    def records(self, skip: int = 0) -> Iterator[list[Rescored]]:
         # Starting from the first line keeps the batches, and so the rounding, of an unbroken run.
         return itertools.islice(self._records(), skip, None)
 
     def _records(self) -> Iterator[list[Rescored]]:
-        streams = [job() for job in self._jobs]
-        for line, candidates in zip(self._lines, self._candidates, strict=True):
+        streams = [log_probs(*work) for work in self._work]
+        for example, candidates in zip(self.examples, self._candidates, strict=True):
             ranked: list[dict] = []
             for text in candidates:
-                parts: list = [next(stream)[0].model_log_prob for stream in streams]
+                parts = [(next(stream) or (0, 0))[1] for stream in streams]
                 total = sum(s.weight * part for s, part in zip(self._scorers, parts, strict=True))
                 ranked.append({"text": text, "score": total, "parts": parts})
             ranked.sort(key=lambda entry: -entry["score"])
             best: dict = ranked[0] if ranked else {"text": "", "score": None}
-            yield [Rescored(line[0].line, best["text"], best["score"], ranked[: self._top])]
+            top = ranked[: self.options.top]
+            yield [Rescored(example.line, best["text"], best["score"], top, id=example.id)]
 
     def _pairs(self, scorer: Scorer) -> list[Pair]:
         model, pairs, warnings = scorer.model, [], InputWarnings(scorer.model)
-        for samples, candidates in zip(self._lines, self._candidates, strict=True):
+        for example, candidates in zip(self.examples, self._candidates, strict=True):
+            samples = self._saved.of(example)
             line, source = samples[0].line, samples[0].source
             own = scorer.direction == "forward" and source.strip() != ""
             context = samples[0].messages if own and samples[0].messages else source
@@ -125,6 +146,5 @@ def _spells(model: Model, hypothesis: Hypothesis, whole: bool) -> bool:
     """Whether the saved tokens give the saved text here; unless `whole`, more may follow."""
     if not all(0 <= token < model.vocabulary for token in hypothesis.tokens):
         return False
-    # Version 0.1 saved some texts without their first space.
     text, saved = model.text(hypothesis.tokens).removeprefix(" "), hypothesis.text.removeprefix(" ")
     return text == saved if whole else text.startswith(saved)

@@ -1,83 +1,133 @@
-"""From sources to samples."""
+"""From examples to samples."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from cpsbs_jax.backends.model import Model, Source
-from cpsbs_jax.backends.runner import Request
+from cpsbs_jax.common.checked import option
+from cpsbs_jax.data.example import Example
+from cpsbs_jax.data.options import TableOptions
+from cpsbs_jax.engines.dispatch import sampler_for
+from cpsbs_jax.engines.inputs import Inputs
+from cpsbs_jax.engines.model import Model
+from cpsbs_jax.engines.options import DecodeOptions
+from cpsbs_jax.engines.outputs import Outputs
+from cpsbs_jax.engines.protocol import Request
 from cpsbs_jax.estimators.weighted import weights_are_unusable
-from cpsbs_jax.options import SampleOptions
-from cpsbs_jax.records.kinds import Sample
+from cpsbs_jax.records.kinds import Hypothesis, Sample
+from cpsbs_jax.records.notes import Notes
+from cpsbs_jax.records.store import OutputOptions
 from cpsbs_jax.strategies import ScoredBeam
-from cpsbs_jax.strategies.named import Method, build_strategies
-from cpsbs_jax.tasks.inputs import choice_warnings, source_warnings
-from cpsbs_jax.tasks.outputs import Outputs
+from cpsbs_jax.strategies.length_model import LengthModel
+from cpsbs_jax.strategies.named import METHODS, Method, build_strategy, method_name
+from cpsbs_jax.tasks.budget import MAX_REPEATS
+from cpsbs_jax.tasks.job import Job, as_begun
 from cpsbs_jax.text.chat import as_messages
-from cpsbs_jax.types import Beams
+from cpsbs_jax.text.lines import read_parallel
 
 
-class Sampling:
-    """A job whose arguments have all been checked, and which has decoded nothing yet."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SampleOptions(DecodeOptions, TableOptions, OutputOptions):
+    method: Method = option("cpsbs", str, f"One of {', '.join(METHODS)}, or module:Class.")
+    repeats: int = option(1, int, "Independent runs for each input.", 1, MAX_REPEATS)
 
-    def __init__(
-        self, model: Model, sources: Sequence[Source], method: Method, options: SampleOptions
-    ):
-        ((self._method, self._strategy),) = build_strategies([method], vars(options)).items()
-        if getattr(self._strategy, "coverage_penalty", None) is not None:
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        build_strategy(self.method, self)  # a mistake is refused before the model loads
+
+
+class Sampling(Job[Sample]):
+    command, kind = "sample", Sample
+    options: SampleOptions
+
+    def __init__(self, model: Model, examples: Sequence[Example] | None, options: SampleOptions):
+        self.options, self._strategy = options, build_strategy(options.method, options)
+        self.inputs = Inputs(*as_begun(model, examples, options), options)
+        if options.coverage_penalty is not None:
             model.check_coverage()
-        self.inputs = model.encode_sources(sources, options.max_new_tokens)
-        self._runner = model.runner(self.inputs, options)
-        self._batch = self._runner.batch(self._strategy.k, options.repeats)
-        self._model, self.options, self._given = model, options, sources
-        self._sources = list(map(model.source_text, sources))
-        self._messages = [as_messages(source) or [] for source in sources]
-        self.warnings = source_warnings(model, sources, self.inputs)
-        self.warnings += choice_warnings(model, sources, options)
+        self._lengths = _length_model(self.inputs.model, options)
+        self._sampler = sampler_for(self.inputs, self._strategy, options.repeats)
+        self.examples, self.warnings = self.inputs.examples, self.inputs.warnings
         self.records_per_input = options.repeats
 
-    def beside(self, method: Method, options: SampleOptions) -> "Sampling":
-        """Another job on the same model and sources."""
-        return Sampling(self._model, self._given, method, options)
+    def describe(self, notes: Notes) -> None:
+        notes.has_inputs(self.inputs)
+        notes.has_options(self.options)
+        notes.settings["length_model"] = self._lengths and dataclasses.asdict(self._lengths)
 
-    def __call__(self, skip: int = 0) -> Iterator[list[Sample]]:
-        runner, k, repeats = self._runner, self._strategy.k, self.options.repeats
-        pieces = runner.pieces(k, repeats, self._batch)
-        for window in runner.windows(k, repeats, skip):
+    def records(self, skip: int = 0) -> Iterator[list[Sample]]:
+        pieces = self._sampler.pieces(self.options.repeats)
+        for window in self._sampler.windows(skip):
             # Records come line by line, so a line in several pieces is run alone.
-            for lines in [window] if len(pieces) == 1 else ([n] for n in window if n > skip):
+            alone = ([example] for example in window if example.line > skip)
+            for group in [window] if len(pieces) == 1 else alone:
                 for runs in pieces:
-                    requests = [self._request(line, runs) for line in lines]
-                    results = runner.run(self._strategy, requests, self._batch)
-                    for line in (line for line in lines if line > skip):
-                        yield self._records(line, runs, results.get(line))
+                    found = self._sampler.draw([self._request(each, runs) for each in group])
+                    for example in (each for each in group if each.line > skip):
+                        yield self._records(example, runs, found.get(example.line))
 
-    def _request(self, line: int, runs: range) -> Request:
-        options, source, table = self.options, self.inputs[line - 1], None
-        if options.length_model is not None and source:
-            table = options.length_model.log_probs(len(source), options.max_new_tokens)
+    def source(self, example: Example) -> str:
+        return self.inputs.model.source_text(example.prompt or "")
+
+    def _request(self, example: Example, runs: range) -> Request:
+        ids, table = self.inputs.encoded[example.line - 1], None
+        if self._lengths and ids:
+            table = self._lengths.log_probs(len(ids), self.options.max_new_tokens)
             table = np.tile(table, (len(runs), 1))
-        return Request(line, len(runs), table, runs.start)
+        return Request(example.line, len(runs), table, runs.start)
 
-    def _records(self, line: int, runs: range, beams: Beams | None) -> list[Sample]:
-        source = self._sources[line - 1]
-        if beams is None:
-            return [Sample(line, repeat, source, self._method, []) for repeat in runs]
-        outputs = Outputs(self._model, self.options.stops, beams)
-        dropped, weights = beams.report.get("dropped_mass"), beams.log_weight
-        constraint, scored = self.options.constraint, isinstance(self._strategy, ScoredBeam)
-        records = []
-        for i, hypotheses in enumerate(outputs.hypotheses(scored, bool(self.options.potential))):
+    def _records(self, example: Example, runs: range, outputs: Outputs | None) -> list[Sample]:
+        method = method_name(self.options.method)
+        blank = Sample(example.line, 0, self.source(example), method, [], id=example.id)
+        if outputs is None:
+            return [dataclasses.replace(blank, repeat=repeat) for repeat in runs]
+        dropped, weights = outputs.beams.report.get("dropped_mass"), outputs.beams.log_weight
+        constraint, records = self.options.constraint_on(example), []
+        for i, hypotheses in enumerate(self._hypotheses(outputs)):
             sums_to_one = weights is not None and not constraint
             warnings = {
                 "unusable_weights": sums_to_one and weights_are_unusable(np.asarray(weights)[[i]]),
                 "hidden_tokens": outputs.hides_tokens[i],
                 "no_survivor": constraint and not hypotheses,
             }
-            codes = [code for code, applies in warnings.items() if applies]
-            mass = None if dropped is None else float(dropped[i])
-            fields = line, runs[i], source, self._method, hypotheses, mass, codes
-            records.append(
-                Sample(*fields, messages=self._messages[line - 1], constraint=constraint)
+            record = dataclasses.replace(
+                blank,
+                repeat=runs[i],
+                hypotheses=hypotheses,
+                dropped_mass=None if dropped is None else float(dropped[i]),
+                warnings=[code for code, applies in warnings.items() if applies],
+                messages=as_messages(example.prompt) or [],
+                constraint=constraint,
             )
+            records.append(record)
         return records
+
+    def _hypotheses(self, outputs: Outputs) -> list[list[Hypothesis]]:
+        """Of each run."""
+        beams, scored = outputs.beams, isinstance(self._strategy, ScoredBeam)
+        potential = beams.report["log_potential"] if self.options.potential else None
+        runs: list[list[Hypothesis]] = [[] for _ in outputs.valid]
+        places = map(tuple, np.argwhere(outputs.valid).tolist())
+        for at, tokens, text in zip(places, outputs.tokens, outputs.texts, strict=True):
+            hypothesis = Hypothesis(
+                text=text,
+                tokens=list(tokens),
+                log_prob=float(beams.log_prob[at]),
+                model_log_prob=float(beams.model_log_prob[at]),
+                log_weight=None if beams.log_weight is None else float(beams.log_weight[at]),
+                finished=bool(beams.finished[at]),
+                score=float(beams.score[at]) if scored else None,
+                log_potential=None if potential is None else float(potential[at]),
+            )
+            runs[at[0]].append(hypothesis)
+        return runs
+
+
+def _length_model(model: Model, options: SampleOptions) -> LengthModel | None:
+    given = options.length_model
+    if given is None or isinstance(given, LengthModel):
+        return given
+    if len(given) != 2:
+        raise ValueError("length_model takes two files: SOURCES,TARGETS")
+    return model.fit_length_model(*read_parallel(list(given), options.encoding))

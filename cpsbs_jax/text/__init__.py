@@ -1,1 +1,1 @@
-"""Tokenizers, line files and metrics. All of it runs on the host."""
+"""Text to tokens and back, and files of lines."""

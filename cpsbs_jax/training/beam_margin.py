@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cpsbs_jax.arrays import largest
+from cpsbs_jax.common.arrays import largest
 from cpsbs_jax.cps.draw import EMPTY
 from cpsbs_jax.search.loop import decode
 from cpsbs_jax.strategies.candidates import choose, flatten, possible
 from cpsbs_jax.training.batches import Pairs
-from cpsbs_jax.types import Choice, Decoder, Hypotheses, PyTree, Strategy
+from cpsbs_jax.types import Choice, Decoder, Hypotheses, PyTree, Report, Strategy
 
 
 class _Violations(NamedTuple):
@@ -64,8 +64,8 @@ class _RestartingBeam(Strategy):
         start = jnp.where(violated, t + 1, state.start)
         return choose(kept, log_probs), state._replace(start=start, found=found)
 
-    def report(self, state: _Search) -> dict[str, Array]:
-        return state.found._asdict()
+    def report(self, state: _Search) -> Report:
+        return {"own": state.found._asdict()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +90,7 @@ class BeamMargin:
             max_new_tokens=batch.tokens.shape[1],
             given=(batch.tokens[:, None], batch.length[:, None]),
         )
-        found = _Violations(**{name: value[:, 0] for name, value in beams.report.items()})
+        found = _Violations(**{name: value[:, 0] for name, value in beams.report["own"].items()})
         losses = jax.vmap(self._one, (None, 0, 0, 0))(params, batch.inputs, batch.tokens, found)
         return jnp.where(beams.failed[:, 0], jnp.nan, losses).mean()
 

@@ -1,9 +1,9 @@
 """A Flax decoder's cache: a pool on a CPU, and a row for each slot on an accelerator."""
 
-from cpsbs_jax.hardware import tuning
+from cpsbs_jax.common.hardware import tuning
+from cpsbs_jax.search.cache.base import Cache
 from cpsbs_jax.search.cache.own_rows import OwnRows
 from cpsbs_jax.search.cache.pool import Pool
-from cpsbs_jax.search.cache.rows import Cache
 
 
 def cache_kind() -> type[Cache]:

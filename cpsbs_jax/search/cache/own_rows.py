@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cpsbs_jax.history import History, StoredHistory
-from cpsbs_jax.search.cache.rows import Axis, Cache, Children, Stepper
+from cpsbs_jax.common.history import History, StoredHistory
+from cpsbs_jax.search.cache.base import Axis, Cache, Children, Stepper
 from cpsbs_jax.search.chunks import for_live, take, zeros
 from cpsbs_jax.types import PyTree
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from cpsbs_jax.history import PerInput, Result
+from cpsbs_jax.common.history import PerInput, Result
 from cpsbs_jax.search.chunks import size_in_bytes, take, zeros
 from cpsbs_jax.types import PyTree
 

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cpsbs_jax.history import Carry, History, StoredHistory, Visit
+from cpsbs_jax.common.history import Carry, History, StoredHistory, Visit
 from cpsbs_jax.search.cache import packed
-from cpsbs_jax.search.cache.rows import Axis, Cache, Children, Stepper
+from cpsbs_jax.search.cache.base import Axis, Cache, Children, Stepper
 from cpsbs_jax.search.chunks import take, zeros
 from cpsbs_jax.types import PyTree
 

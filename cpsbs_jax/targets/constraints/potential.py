@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from cpsbs_jax.plugins import import_function
+from cpsbs_jax.common.plugins import import_function
 from cpsbs_jax.targets.target import Potential
 
 

@@ -45,7 +45,7 @@ _MOST_PARTS = 2000
 _BETWEEN_BRANCHES = re.compile(r"(?<![\\\[])\$\|\^(?![^\[]*\])")  # as in ^a$|^b$
 
 
-def load(schema: str | os.PathLike[str] | Mapping[str, Any]) -> Any:
+def load(schema: str | os.PathLike[str] | Mapping[str, Any] | None) -> Any:
     """The schema itself, from its file if need be."""
     if not isinstance(schema, str | os.PathLike):
         return schema
@@ -55,9 +55,8 @@ def load(schema: str | os.PathLike[str] | Mapping[str, Any]) -> Any:
         raise ValueError(f"{schema} is not JSON: {error}") from None
 
 
-def automaton(schema: str | os.PathLike[str] | Mapping[str, Any]) -> ByteAutomaton:
+def automaton(root: object) -> ByteAutomaton:
     """The texts of one layout: properties in the schema's order, and one space at most."""
-    root = load(schema)
     try:
         plain = _Rewriting(root).plain(root, "#", ())
     except (TypeError, AttributeError, KeyError, RecursionError) as error:

@@ -1,1 +1,0 @@
-"""What runs a model. `Model`, `Runner` and `PairScorer` are all that a task knows of it."""

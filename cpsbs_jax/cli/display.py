@@ -1,0 +1,137 @@
+"""Records as a table for people, a few rows at a time."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from cpsbs_jax.cli.terminal import printable
+from cpsbs_jax.records.kinds import Answers, Comparison, Decision, Estimate, Rescored, Sample, Score
+
+_LAYOUTS = {
+    Sample: ("{:>5} {:>6} {:>9} {:>10}  {}", "line", "repeat", "log_prob", "weight", "text"),
+    Score: ("{:>5} {:>6} {:>10} {:>14}", "line", "tokens", "log_prob", "model_log_prob"),
+    Estimate: (
+        "{:>5} {:<14} {:<10} {:<8} {:>9} {:>9}  {:<20} {}",
+        *("line", "method", "estimator", "metric", "estimate", "std_error", "95% interval", ""),
+    ),
+    Answers: ("{:>5} {:>8}  {:<18} {}", "line", "correct", "95% interval", "answers"),
+    Comparison: (
+        "{:<12} {:>9} {:>9} {:>10}  {:<20} {:<20} {}",
+        *("metric", "a", "b", "a - b", "on these inputs", "on others like them", ""),
+    ),
+    Decision: ("{:>5} {:>9}  {}", "line", "utility", "text"),
+    Rescored: ("{:>5} {:>9}  {}", "line", "score", "text"),
+}
+
+
+_MEANS = "{:<12} {:>9}  {:<20} {:<20} {}"
+_MEANS_HEADER = "corpus mean", "estimate", "on these inputs", "on others like them", ""
+
+
+class Display:
+    """Unless it `has_rows`, it shows only the corpus means."""
+
+    def __init__(self, kind: type, has_rows: bool):
+        self._layout, *names = _LAYOUTS[kind]
+        self._header: list[tuple] = [tuple(names)]
+        self._has_rows, self._means_are_rows = has_rows, has_rows and kind is Estimate
+
+    def add(self, records: list[Any]) -> None:
+        if self._has_rows:
+            _show(self._layout, self._header + [row for r in records for row in _rows(r)])
+            self._header = []
+
+    def finish(self, means: list[Estimate], sums_up: bool) -> None:
+        self.add(means if self._means_are_rows else [])
+        # Methods and estimators share a metric's spread over inputs, so the first stands for all.
+        first = {mean.metric: mean for mean in reversed(means)}
+        rows = [row for mean in means if first[mean.metric] is mean for row in _mean_rows(mean)]
+        if rows and sums_up and (not self._means_are_rows or means[0].interval_over_inputs):
+            gap = [("",) * 5] if self._has_rows else []
+            _show(_MEANS, [*gap, _MEANS_HEADER, *rows])
+
+
+def _show(layout: str, rows: list[tuple]) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    for row in rows:
+        text = printable(layout.format(*row)).rstrip()
+        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    sys.stdout.flush()
+
+
+def _rows(record: Any) -> Iterator[tuple]:
+    if isinstance(record, Sample):
+        for h in record.hypotheses:
+            weight = _figure(None if h.log_weight is None else np.exp(h.log_weight), ".4g")
+            text = h.text if h.finished else f"{h.text} [cut]"
+            yield record.line, record.repeat, _figure(h.log_prob), weight, text
+        if not record.hypotheses:
+            yield record.line, record.repeat, "-", "-", ""
+    elif isinstance(record, Score):
+        yield (
+            record.line,
+            len(record.tokens),
+            _figure(record.log_prob),
+            _figure(record.model_log_prob),
+        )
+    elif isinstance(record, Estimate):
+        yield from _estimate_rows(record)
+    elif isinstance(record, Answers):
+        correct: dict = dict(record.correct or {})
+        best = (f"{each['answer']} ({each['probability']:.2f})" for each in record.answers[:3])
+        interval = _span(*correct.get("interval") or (None, None))
+        yield record.line, _figure(correct.get("estimate")), interval, ", ".join(best)
+    elif isinstance(record, Comparison):
+        figures = [record.a, record.b, record.difference]
+        figures += [*_ends(record.interval), *_ends(record.interval_over_inputs)]
+        for metric, own in _components(record.metric, figures):
+            spans = _span(*own[3:5]), _span(*own[5:])
+            yield metric, *map(_figure, own[:3]), *spans, "biased" * (not record.unbiased)
+    else:
+        name = "score" if isinstance(record, Rescored) else "expected_utility"
+        for entry in record.top or [{name: None, "text": ""}]:
+            yield record.line, _figure(entry[name]), entry["text"]
+
+
+def _estimate_rows(record: Estimate) -> Iterator[tuple]:
+    notes = ["biased"] * (not record.unbiased) + [w.replace("_", " ") for w in record.warnings]
+    figures = [record.estimate, record.std_error, *_ends(record.interval)]
+    for metric, (estimate, error, low, high) in _components(record.metric, figures):
+        name = record.line or "mean", record.method, record.estimator, metric
+        yield *name, _figure(estimate), _figure(error, ".3g"), _span(low, high), ", ".join(notes)
+
+
+def _mean_rows(mean: Estimate) -> Iterator[tuple]:
+    figures = [mean.estimate, *_ends(mean.interval), *_ends(mean.interval_over_inputs)]
+    for metric, own in _components(mean.metric, figures):
+        yield (
+            metric,
+            _figure(own[0]),
+            _span(*own[1:3]),
+            _span(*own[3:]),
+            "biased" * (not mean.unbiased),
+        )
+
+
+def _components(metric: str, figures: list[Any]) -> Iterator[tuple[str, tuple]]:
+    """The name and the figures of each component of a metric."""
+    columns = np.broadcast_arrays(*(np.ravel(np.array(figure, object)) for figure in figures))
+    for i, own in enumerate(zip(*columns, strict=True)):
+        yield f"{metric}[{i}]" if np.ndim(figures[0]) else metric, own
+
+
+def _ends(interval: list[Any] | None) -> list[Any]:
+    return interval or [None, None]
+
+
+def _span(low: float | None, high: float | None) -> str:
+    return "-" if low is None else f"{_figure(low)} to {_figure(high)}"
+
+
+def _figure(value: float | None, form: str | None = None) -> str:
+    if value is None:
+        return "-"
+    return format(value, form or (".2e" if 0 < abs(value) < 0.01 else ".4f"))

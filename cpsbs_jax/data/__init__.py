@@ -1,0 +1,1 @@
+"""From users' lines and tables to examples."""

@@ -1,0 +1,44 @@
+"""One input, with all that belongs to it. It goes down to the engine and the grader unchanged."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from cpsbs_jax.text.chat import Message
+
+# Text, chat messages, token ids that are taken as they are, or the path of an audio file.
+Source = str | Sequence[Message] | Sequence[int] | os.PathLike[str]
+Id = str | int  # from a table's id_field
+
+
+class Form(NamedTuple):
+    """What an output must look like."""
+
+    kind: Literal["regex", "choices", "json_schema"]
+    value: str | tuple[str, ...]  # a schema is its JSON
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    line: int  # from 1
+    prompt: Source | None = None  # as the model reads it; None beside saved samples
+    question: Source | None = None  # the prompt with no system message and no shots
+    references: Sequence[str] | None = None  # None if the job has none
+    id: Id | None = None
+    row: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # every column of its table
+    form: Form | None = None  # its own constraint
+    text: str = ""  # the question as records and metrics show it, once that is known
+
+    @property
+    def golds(self) -> list[str]:
+        """The references that are not blank."""
+        return [reference for reference in self.references or () if reference.strip()]
+
+    @property
+    def target(self) -> str:
+        return next(iter(self.golds), "")
+
+
+def have_references(examples: Sequence[Example]) -> bool:
+    return all(example.references is not None for example in examples)

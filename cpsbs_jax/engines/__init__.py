@@ -1,0 +1,1 @@
+"""Whatever gives weighted sequences for examples: Flax, and PyTorch."""

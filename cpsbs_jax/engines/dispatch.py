@@ -1,0 +1,34 @@
+"""The sampler and the scorer of whichever engine a model is on."""
+
+from collections.abc import Sequence
+
+from cpsbs_jax.engines.flax.model import FlaxModel
+from cpsbs_jax.engines.flax.sampler import FlaxSampler
+from cpsbs_jax.engines.flax.scorer import FlaxScorer
+from cpsbs_jax.engines.inputs import Inputs
+from cpsbs_jax.engines.model import Model, Pair
+from cpsbs_jax.engines.options import TargetOptions
+from cpsbs_jax.engines.protocol import PairScorer, Sampler
+from cpsbs_jax.search.steps import PerToken
+from cpsbs_jax.types import Strategy
+
+
+def sampler_for(
+    inputs: Inputs, strategy: Strategy, runs: int, per_token: PerToken | None = None
+) -> Sampler:
+    """For requests of about `runs` runs. What cannot fit in the memory is refused here."""
+    if isinstance(inputs.model, FlaxModel):
+        return FlaxSampler(inputs, strategy, runs, per_token)
+    from cpsbs_jax.engines.torch.sampler import TorchSampler  # PyTorch is optional
+
+    return TorchSampler(inputs, strategy, runs, per_token)
+
+
+def scorer_for(model: Model, pairs: Sequence[Pair], options: TargetOptions) -> PairScorer:
+    if isinstance(model, FlaxModel):
+        return FlaxScorer(model, pairs, options)
+    from cpsbs_jax.engines.torch.model import TorchModel
+    from cpsbs_jax.engines.torch.scorer import TorchScorer
+
+    assert isinstance(model, TorchModel)
+    return TorchScorer(model, pairs, options)

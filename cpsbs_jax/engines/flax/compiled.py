@@ -1,0 +1,117 @@
+"""The jitted programs that the host calls on a batch in flight. Each runs in every team."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import NamedSharding
+
+from cpsbs_jax.engines.batched import Units
+from cpsbs_jax.engines.flax.devices import Devices
+from cpsbs_jax.engines.flax.shards import lane_specs
+from cpsbs_jax.engines.keys import keys_from
+from cpsbs_jax.search import batch, lanes
+from cpsbs_jax.search.batch import Runs
+from cpsbs_jax.search.cache.base import Stepper
+from cpsbs_jax.search.chunks import take
+from cpsbs_jax.search.lanes import Lanes, Prefilled, Starts
+from cpsbs_jax.search.steps import Rules
+from cpsbs_jax.types import Beams, Decoder, PyTree
+
+
+class LaneStatus(NamedTuple):
+    """Of each lane, when the loop stops."""
+
+    busy: Array
+    steps: Array
+    results: Beams  # they count where the lane is not busy
+
+
+def starts_of(seed: Array, stream: Array, units: Units) -> Starts:
+    line, first, active = map(jnp.asarray, units[:3])
+    return Starts(keys_from(seed, stream, line, first, active.shape[1]), units.given, active)
+
+
+def blank(devices: Devices, shapes: Lanes) -> Lanes:
+    leaves, structure = jax.tree.flatten(shapes)
+    return _blank(devices, structure, tuple(leaves))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _blank(devices: Devices, structure: jax.tree_util.PyTreeDef, leaves: tuple) -> Lanes:
+    return _in_place(devices, lanes.blank(jax.tree.unflatten(structure, leaves)))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def admit(
+    decoder: Decoder,
+    devices: Devices,
+    state: Lanes,
+    rules: Rules,
+    seed_and_stream: tuple[Array, Array],
+    into: Array,
+    read: Prefilled,
+    units: Units,
+) -> Lanes:
+    """Starts units whose prompts have been `read`, in the lanes `into` of their teams."""
+
+    def in_team(common: tuple, own: tuple) -> Lanes:
+        (rules, seed, stream), (state, into, read, units) = common, own
+        starts = starts_of(seed, stream, units)
+        return lanes.admit(Stepper(decoder, None, rules), state, into, read, starts)
+
+    common, own = (rules, *seed_and_stream), (state, into, read, units)
+    return _in_place(devices, devices.in_each_team(in_team, common, own))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def advance(
+    decoder: Decoder,
+    devices: Devices,
+    state: Lanes,
+    params: PyTree,
+    rules: Rules,
+    held: Array,
+    enough_free: Array,
+) -> tuple[Lanes, LaneStatus]:
+    """Runs the `held` lanes, until a team has enough free ones, needs more room, or is done."""
+
+    def in_team(common: tuple, own: tuple) -> tuple[Lanes, LaneStatus]:
+        (params, rules, enough_free), (state, held) = common, own
+
+        def goes_on(state: Lanes) -> Array:
+            return state.busy.any() & ~state.full & ((~state.busy).sum() < enough_free)
+
+        state = lanes.advance(Stepper(decoder, params, rules), lanes.only(state, held), goes_on)
+        return state, LaneStatus(state.busy, state.steps, batch.finish(rules, state.runs))
+
+    state, status = devices.in_each_team(in_team, (params, rules, enough_free), (state, held))
+    return _in_place(devices, state), status
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def resume(devices: Devices, state: Lanes, into: Array, paused: Runs, lane: Array) -> Lanes:
+    """Gives the lane `into`, which has just been admitted, the runs that were paused in `lane`."""
+    return _in_place(devices, lanes.resume(state, into, take(paused, lane)))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def resize(
+    devices: Devices, shape: tuple[int, ...], sharding: NamedSharding, array: Array, kept: Array
+) -> Array:
+    """One array of `Lanes` in another shape, with the lanes `kept` of each team."""
+
+    def in_team(_: None, own: tuple[Array, Array]) -> Array:
+        array, kept = own
+        return lanes.resized(array[kept], (len(kept), *shape[1:]))
+
+    resized = devices.in_each_team(in_team, None, (array, kept))
+    return lax.with_sharding_constraint(resized, sharding)
+
+
+def _in_place(devices: Devices, state: Lanes) -> Lanes:
+    """Pins where the arrays lie, so that every program can write over those of the last."""
+    shardings = jax.tree.map(devices.sharding, lane_specs(devices, state))
+    return lax.with_sharding_constraint(state, shardings)

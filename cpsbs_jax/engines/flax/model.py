@@ -1,0 +1,178 @@
+"""A Flax decoder with its tokenizer."""
+
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Unpack
+
+import jax
+import tokenizers
+
+from cpsbs_jax.common import storage
+from cpsbs_jax.data.example import Source
+from cpsbs_jax.engines import memory
+from cpsbs_jax.engines.flax.devices import Devices
+from cpsbs_jax.engines.flax.padding import pad, padded_length
+from cpsbs_jax.engines.input_format import InputFormat, InputFormatKeywords
+from cpsbs_jax.engines.model import (
+    Model,
+    check_shared_positions,
+    check_source_positions,
+)
+from cpsbs_jax.models.checkpoint import Checkpoint
+from cpsbs_jax.models.transformer import QUERY_BLOCK, Prompt, Transformer
+from cpsbs_jax.search.chunks import size_in_bytes
+from cpsbs_jax.search.lanes import Prefilled, prefill_shapes
+from cpsbs_jax.text.lines import check_segment
+from cpsbs_jax.text.pieces import JsonPieces
+from cpsbs_jax.text.tokenizer import Tokenizer
+from cpsbs_jax.types import Decoder, HasCoverage, PyTree
+
+# Attention is assumed to have this many heads, in a decoder that is not ours.
+_UNKNOWN_HEADS = 16
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class FlaxModel(Model):
+    """`decoder`, `params` and `prompts(...)` are the arguments of the functional layer."""
+
+    decoder: Decoder
+    params: PyTree = dataclasses.field(repr=False)
+    has_encoder: bool = False
+    max_positions: int | None = None
+    sharded_over: Devices | None = None
+
+    backend = "flax"
+
+    @property
+    def devices(self) -> Devices:
+        return self.sharded_over or Devices.of()
+
+    @property
+    def shards(self) -> int:
+        return self.sharded_over.shards if self.sharded_over else 1
+
+    @property
+    def eos_ids(self) -> tuple[int, ...]:
+        return tuple(self.decoder.eos_ids)
+
+    @functools.cached_property
+    def vocabulary(self) -> int:
+        if isinstance(self.decoder, Transformer):
+            return self.decoder.vocabulary
+        return self.shapes(1, 1)[2].size
+
+    @property
+    def continues_prompt(self) -> bool:
+        return not self.has_encoder
+
+    def prompts(self, sources: Sequence[Source]) -> Prompt:
+        encoded = self.encode_sources(sources)
+        if not all(encoded):
+            raise ValueError(f"line {encoded.index([]) + 1} is blank")
+        return pad(encoded, padded_length(max(map(len, encoded))))
+
+    @functools.cached_property
+    def placed_params(self) -> PyTree:
+        """The parameters in every team of devices."""
+        return self.devices.place_params(self.params)
+
+    @property
+    def fingerprint(self) -> str:
+        if self.checkpoint:
+            return self.checkpoint.fingerprint
+        return storage.digest_arrays(jax.tree.leaves(self.params))
+
+    def check_positions(self, line: int, prompt: int, output: int) -> None:
+        if self._start_ids:
+            check_source_positions(line, prompt, self.max_positions)
+        check_shared_positions(line, len(self._start_ids) or prompt, output, self.max_positions)
+
+    @property
+    def _start_ids(self) -> tuple[int, ...]:
+        """What an output follows, in a Transformer with an encoder."""
+        if isinstance(self.decoder, Transformer) and self.decoder.encoder_layers:
+            return self.decoder.start_ids
+        return ()
+
+    @property
+    def forced_tokens(self) -> list[str]:
+        return list(map(self.tokenizer.pieces.piece, self._start_ids[1:]))
+
+    def check_coverage(self) -> None:
+        decoder, cache = self.decoder, self.shapes(1, 1)[1]
+        if not isinstance(decoder, HasCoverage) or jax.eval_shape(decoder.coverage, cache) is None:
+            raise ValueError("a coverage penalty needs a model with cross-attention")
+
+    def shapes(self, length: int, steps: int) -> Prefilled:
+        """Of (shared, cache, logits), for a source of this length."""
+        return prefill_shapes(self.decoder, self.params, pad([[]], padded_length(length)), steps)
+
+    @property
+    def score_bytes(self) -> float:
+        """What attention takes on one device, for each pair of a query and a key."""
+        if not isinstance(self.decoder, Transformer):
+            return 16 * _UNKNOWN_HEADS
+        return 16 * self.decoder.shape.heads / self.decoder.shape.head_groups
+
+    def attention_bytes(self, length: int) -> float:
+        """The attention scores of one input of this padded length."""
+        in_blocks = isinstance(self.decoder, Transformer) and length > 2 * QUERY_BLOCK
+        return self.score_bytes * length * (QUERY_BLOCK if in_blocks else length)
+
+    @property
+    def resident_bytes(self) -> float:
+        return memory.RUNTIME_BYTES + size_in_bytes(self.params) / self.shards
+
+
+def from_flax(
+    decoder: Decoder,
+    params: PyTree,
+    tokenizer: Tokenizer | tokenizers.Tokenizer | str | os.PathLike[str],
+    *,
+    prefix: str = "",
+    chat: bool = False,
+    has_encoder: bool = False,
+    max_positions: int | None = None,
+    **input_format: Unpack[InputFormatKeywords],
+) -> Model:
+    """A model for every text-level call, from a decoder of your own.
+
+    Args:
+        decoder: Its input is a `Prompt`: `ids` [S], padded on the right, and their `length`.
+        params: Its parameters.
+        tokenizer: A `tokenizers.Tokenizer`, the path of a tokenizer.json or of its folder, or
+            another model's `tokenizer`. The last two bring their chat template.
+        prefix: Text put before each input.
+        chat: Whether to wrap each input in the chat template.
+        has_encoder: Whether an output is a text of its own, and not the rest of the prompt.
+        max_positions: The most tokens that a prompt and its output may have together.
+        **input_format: See `load`.
+    """
+    if not isinstance(tokenizer, Tokenizer):
+        tokenizer = _wrap(tokenizer)
+    check_segment(prefix, "the prefix")
+    return FlaxModel(
+        decoder=decoder,
+        params=params,
+        tokenizer=tokenizer,
+        prefix=prefix,
+        chat=chat,
+        input_format=InputFormat.of(input_format),
+        has_encoder=has_encoder,
+        max_positions=max_positions,
+    )
+
+
+def _wrap(given: Any) -> Tokenizer:
+    if isinstance(given, tokenizers.Tokenizer):
+        return Tokenizer(JsonPieces(json.loads(given.to_str())), {})
+    if not isinstance(given, str | os.PathLike):
+        raise ValueError(f"a {type(given).__name__} is no tokenizers.Tokenizer, and no path of one")
+    path = Path(given).expanduser()
+    if path.is_dir():
+        return Checkpoint(path, None).tokenizer()
+    return Checkpoint(path.parent, None).tokenizer(path.name)

@@ -1,0 +1,262 @@
+"""What every engine's model is to a task: a way from text to ids and back."""
+
+import abc
+import dataclasses
+import datetime
+import functools
+import numbers
+import os
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+
+from cpsbs_jax.data.example import Source
+from cpsbs_jax.engines.input_format import InputFormat
+from cpsbs_jax.engines.options import MAX_TOKENS
+from cpsbs_jax.models.checkpoint import Checkpoint
+from cpsbs_jax.models.transformer import Prompt
+from cpsbs_jax.strategies.length_model import LengthModel
+from cpsbs_jax.text.chat import Message, as_messages
+from cpsbs_jax.text.lines import check_segment
+from cpsbs_jax.text.tokenizer import Tokenizer
+from cpsbs_jax.types import Decoder, PyTree
+
+# A source as the model reads it: ids, or an audio clip. A blank source has the length 0.
+Encoded = Sized
+Pair = tuple[Encoded, list[int]]  # a source, and the ids of a target
+
+_ANSWER = "Answer\U000f0001"  # stands for an answer, to see what a chat template puts around one
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Model(abc.ABC):
+    """A model with its tokenizer, from `load`, `from_transformers` or `from_flax`."""
+
+    backend: ClassVar[str]
+    tokenizer: Tokenizer = dataclasses.field(repr=False)
+    prefix: str
+    chat: bool
+    input_format: InputFormat
+    checkpoint: Checkpoint | None = None
+    loaded_with: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # `load`'s arguments
+    if TYPE_CHECKING:
+        # With `prompts`, the arguments of the functional layer. Only the Flax engine has them.
+        decoder: Decoder = dataclasses.field(init=False)
+        params: PyTree = dataclasses.field(init=False)
+
+    @property
+    @abc.abstractmethod
+    def eos_ids(self) -> tuple[int, ...]: ...
+
+    @property
+    @abc.abstractmethod
+    def vocabulary(self) -> int:
+        """The number of logits."""
+
+    @property
+    @abc.abstractmethod
+    def continues_prompt(self) -> bool:
+        """Whether an output goes on from the prompt, as in a model with no encoder."""
+
+    @abc.abstractmethod
+    def check_positions(self, line: int, prompt: int, output: int) -> None:
+        """Refuses lengths that the model has no positions for."""
+
+    @abc.abstractmethod
+    def check_coverage(self) -> None:
+        """Refuses the coverage penalty, if this model cannot give one."""
+
+    def prompts(self, sources: Sequence[Source]) -> Prompt:
+        """The sources, after the prefix, as one padded batch [B, S] for `decode`."""
+        raise ValueError(f"the functional layer needs the flax back end, not {self.backend}")
+
+    def for_sources(self, sources: Sequence[Source]) -> Self:
+        """The same model. If any source is a chat, it puts all through the chat template."""
+        if self.chat or not any(map(as_messages, sources)):
+            return self
+        return dataclasses.replace(self, chat=True)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All about it that decides a result."""
+        found = {"prefix": self.prefix, "backend": self.backend, "revision": self.fingerprint}
+        own = {"chat": self.chat, "control_tokens": self.input_format.control_tokens}
+        return own | dict(self.loaded_with) | found
+
+    @property
+    def shards(self) -> int:
+        """The number of devices that the weights are split over."""
+        return 1
+
+    @property
+    def reads_audio(self) -> bool:
+        """Whether its inputs are audio files."""
+        return False
+
+    def input_files(self, inputs: Iterable[Encoded]) -> list[Path]:
+        """The files that these inputs stand for."""
+        return []
+
+    @property
+    @abc.abstractmethod
+    def fingerprint(self) -> str:
+        """What tells these weights from others."""
+
+    @property
+    def forced_tokens(self) -> list[str]:
+        """What the checkpoint puts before every output. It is conditioning, and in no record."""
+        return []
+
+    def text(self, tokens: Sequence[int]) -> str:
+        """The text of generated ids, up to the first end token."""
+        ids = np.asarray(tokens).tolist()
+        end = next((i for i, token in enumerate(ids) if token in self.eos_ids), len(ids))
+        if self.continues_prompt:
+            return self.tokenizer.decode_continuation(ids[:end])
+        return self.tokenizer.decode(ids[:end])
+
+    def source_text(self, source: Source) -> str:
+        """A source as records and metrics show it."""
+        if isinstance(source, str | os.PathLike):
+            return os.fspath(source)
+        if messages := as_messages(source):
+            return messages[-1]["content"]
+        return self.tokenizer.decode(as_ids(source) or [])
+
+    def encode_sources(self, sources: Sequence[Source], new_tokens: int = 0) -> list[Encoded]:
+        """Each source's ids, or none for a blank one, with room for `new_tokens` after them."""
+        if isinstance(sources, str):
+            raise ValueError("expected a list of strings, not one string")
+        return [self.encode_line(line, s, new_tokens) for line, s in enumerate(sources, 1)]
+
+    def encode_line(self, line: int, source: Source, new_tokens: int = 0) -> Encoded:
+        ids = as_ids(source)
+        if messages := as_messages(source, f"line {line}"):
+            ids = self._encode_messages(messages)
+        elif ids is None:
+            text = check_segment(source, f"line {line}")
+            ids = self.encode_source(text) if text.strip() else []
+        self.check_ids(line, ids)
+        self.check_room(line, len(ids), new_tokens)
+        return ids
+
+    def encode_source(self, source: str) -> list[int]:
+        if self.chat:
+            return self._encode_messages([{"role": "user", "content": source}])
+        if self.input_format.control_tokens is None:
+            return self.tokenizer.encode(self.prefix + source)
+        trusted, plain = self.input_format.divide(self.prefix, source)
+        return self.tokenizer.encode_around(lambda text: trusted + text, [plain], framed=True)
+
+    def _encode_messages(self, messages: list[Message]) -> list[int]:
+        """The prefix goes before the last message's content."""
+        prefixes = [""] * (len(messages) - 1) + [self.prefix]
+        divided = map(self.input_format.divide, prefixes, (m["content"] for m in messages))
+        trusted, plain = zip(*divided, strict=True)
+
+        def surround(*plain: str) -> str:
+            parts = zip(messages, trusted, plain, strict=True)
+            return self._render([m | {"content": a + b} for m, a, b in parts])
+
+        return self.tokenizer.encode_around(surround, plain)
+
+    def encode_target(self, target: str, end_token: bool = True) -> list[int]:
+        """The ids with which the model would write `target`."""
+        opening, end = self._turn if self.chat else ("", None)
+        if self.continues_prompt:
+            ids = self.tokenizer.encode_continuation(opening + target.removeprefix(opening))
+        else:
+            ids = self.tokenizer.pieces.encode_output(target)
+        ends = self.eos_ids[:1] if end is None else (end,)
+        return ids + list(ends if end_token else ())
+
+    def encode_pair(self, line: int, source: Source, target: Source, end_token: bool) -> Pair:
+        """A source and its target. Spaces between them go to the target, as models write them."""
+        ids = as_ids(target)
+        if ids is None:
+            text = check_segment(target, f"target {line}")
+            if self.continues_prompt and not self.chat and isinstance(source, str):
+                kept = source.rstrip(" ") or source
+                source, text = kept, source[len(kept) :] + text
+            ids = self.encode_target(text, end_token)
+        elif end_token and not set(ids[-1:]) & set(self.eos_ids):
+            ids += self.encode_target("")
+        self.check_ids(line, ids)
+        return self.encode_line(line, source, len(ids)), ids
+
+    def check_ids(self, line: int, ids: Sequence[int]) -> None:
+        for token in ids:
+            if not 0 <= token < self.readable_tokens:
+                known = 0 <= token < self.tokenizer.pieces.size
+                cause = "; the tokenizer is larger than the embedding" if known else ""
+                raise ValueError(
+                    f"line {line} has token {token}, and the model has "
+                    f"{self.readable_tokens:,} tokens{cause}"
+                )
+
+    @property
+    def readable_tokens(self) -> int:
+        """The rows of the embedding."""
+        return self.vocabulary
+
+    def check_room(self, line: int, prompt: int, output: int) -> None:
+        if max(prompt, output) > MAX_TOKENS:
+            raise ValueError(
+                f"line {line} has {max(prompt, output):,} tokens; the limit is {MAX_TOKENS:,}"
+            )
+        if prompt:
+            self.check_positions(line, prompt, output)
+
+    def fit_length_model(self, sources: Sequence[Source], targets: Sequence[str]) -> LengthModel:
+        """The `length_model` option of beam search, from parallel text."""
+        pairs = zip(self.encode_sources(sources), targets, strict=True)
+        lengths = [(len(s), len(self.encode_target(t))) for s, t in pairs if s and t.strip()]
+        return LengthModel.fit([pair[0] for pair in lengths], [pair[1] for pair in lengths])
+
+    @functools.cached_property
+    def token_bytes(self) -> list[bytes]:
+        return self.tokenizer.token_bytes(self.vocabulary)
+
+    @property
+    def first_space_counts(self) -> bool:
+        """Whether an output's text has the space with which its first token begins."""
+        return self.continues_prompt or not self.tokenizer.drops_first_space
+
+    def _render(self, messages: list[Message], opens: bool = True) -> str:
+        date = datetime.datetime.fromisoformat(self.input_format.date)
+        return self.tokenizer.template.render(messages, date, opens)
+
+    @functools.cached_property
+    def _turn(self) -> tuple[str, int | None]:
+        """The space that the chat template puts before an answer, and the token that ends one."""
+        asked = [{"role": "user", "content": "?"}]
+        answered = self._render([*asked, {"role": "assistant", "content": _ANSWER}], opens=False)
+        before, found, after = answered.partition(_ANSWER)
+        opening = " " if found and before == self._render(asked) + " " else ""
+        end = self.tokenizer.first_control(after)
+        return opening, None if end is None else self.tokenizer.pieces.controls[end]
+
+
+def check_shared_positions(line: int, prompt: int, output: int, positions: int | None) -> None:
+    """For a model whose prompt and output share one table of positions."""
+    if positions and prompt + output > positions:
+        raise ValueError(
+            f"line {line} needs {prompt:,} positions for its prompt and {output:,} for its "
+            f"output (see max_new_tokens); the model's limit is {positions:,}"
+        )
+
+
+def check_source_positions(line: int, source: int, positions: int | None) -> None:
+    """For an encoder's own table of positions."""
+    if positions and source > positions:
+        raise ValueError(f"line {line} has {source:,} tokens; the model's limit is {positions:,}")
+
+
+def as_ids(source: object) -> list[int] | None:
+    """A list or an array of whole numbers as a list; None for anything else."""
+    ids = source.tolist() if hasattr(source, "tolist") else source
+    if isinstance(ids, list | tuple) and all(isinstance(i, numbers.Integral) for i in ids):
+        return list(map(int, ids))
+    return None

@@ -1,0 +1,91 @@
+"""The options that say what is drawn, and in how large a batch."""
+
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cpsbs_jax.common.checked import Checked, listed, option
+from cpsbs_jax.data.example import Example, Form
+from cpsbs_jax.strategies.options import MethodOptions
+from cpsbs_jax.targets.constraints import schema
+from cpsbs_jax.targets.target import Potential
+
+MAX_TOKENS = 32_768
+CONSTRAINTS = ("regex", "choices", "json_schema", "potential")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BatchOptions(Checked):
+    batch_size: int | None = option(
+        None, int, "The most inputs at a time; by default, what fits.", 1
+    )
+    memory_gb: float | None = option(
+        None, float, "The memory for each device; by default, 80% of what it has.", above=0
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TargetOptions(BatchOptions):
+    temperature: float = option(1.0, float, "Divides the logits at each step.", 1e-6, 1e6)
+    top_k: int | None = option(None, int, "Keep each step's most probable tokens.", 1)
+    top_p: float | None = option(None, float, "Keep each step's nucleus.", above=0, most=1)
+    min_p: float | None = option(None, float, "Drop tokens below this share of the best.", 0, 1)
+    epsilon: float | None = option(None, float, "Drop tokens less probable than this.", 0, 1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DecodeOptions(MethodOptions, TargetOptions):
+    """How to decode. An option that is None is off."""
+
+    max_new_tokens: int = option(256, int, "A sequence is cut here, and flagged.", 1, MAX_TOKENS)
+    seed: int = option(0, int, "With the line and the repeat, fixes a run.", 0, 2**32 - 1)
+    stop: str | Sequence[str] | None = option(
+        None, tuple, "A sequence also ends on writing this text. May be repeated."
+    )
+    regex: str | None = option(None, str, "Condition on the whole text matching this.")
+    choices: Sequence[str] | None = option(None, list, "Condition on the text being one of these.")
+    json_schema: str | os.PathLike[str] | Mapping[str, Any] | None = option(
+        None, str, "Condition on the text being JSON of this file's schema."
+    )
+    potential: str | Potential | None = option(
+        None, str, "module:function, which gives log φ. The target is p(y)·φ(y)/Z."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        patterns = [name for name in CONSTRAINTS[:3] if getattr(self, name) is not None]
+        if len(patterns) > 1:
+            raise ValueError(f"give one of {' and '.join(patterns)}, not both")
+        if not all(isinstance(stop, str) for stop in self.stops):
+            raise ValueError(f"stop must be a string or a list of strings; got {self.stop!r}")
+        # One spelling, so that a run from Python and one from the command have the same notes.
+        object.__setattr__(
+            self, "stop", self.stops[0] if len(self.stops) == 1 else self.stops or None
+        )
+
+    @property
+    def stops(self) -> tuple[str, ...]:
+        return () if self.stop is None else tuple(listed(self.stop))
+
+    @functools.cached_property
+    def form(self) -> Form | None:
+        """What every output must look like, unless its example says otherwise."""
+        if self.json_schema is not None:
+            return Form("json_schema", json.dumps(schema.load(self.json_schema)))
+        if self.choices is not None:
+            return Form(
+                "choices", self.choices if isinstance(self.choices, str) else (*self.choices,)
+            )
+        return None if self.regex is None else Form("regex", self.regex)
+
+    def constraint_on(self, example: Example) -> str | None:
+        """The kinds of constraint that an example is drawn under, with commas between them."""
+        form = example.form or self.form
+        kinds = [form and form.kind, self.potential and "potential"]
+        return ",".join(filter(None, kinds)) or None
+
+    def constrains(self, examples: Sequence[Example]) -> bool:
+        return any(map(self.constraint_on, examples or [Example(1)]))

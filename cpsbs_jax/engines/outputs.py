@@ -1,0 +1,57 @@
+"""From a line's `Beams` to texts, and to a metric's values on them."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from cpsbs_jax.engines.model import Model
+from cpsbs_jax.estimators.intervals.evidence import Evidence
+from cpsbs_jax.grading.metrics import as_numbers
+from cpsbs_jax.targets.stop import before_stop
+from cpsbs_jax.types import Beams, ErrorBars
+
+
+class Outputs:
+    """The results [runs, K] of one line, as NumPy arrays."""
+
+    def __init__(self, model: Model, stops: Sequence[str], beams: Beams, error_bars: ErrorBars):
+        self._model, self._stops, self.beams, self.error_bars = model, stops, beams, error_bars
+        self.valid = np.asarray(beams.valid)
+
+    @functools.cached_property
+    def evidence(self) -> Evidence:
+        report, identity = self.beams.report, np.zeros(self.valid.shape, np.int64)
+        identity[self.valid] = list(map(hash, self.tokens))
+        log_mass = np.asarray(self.beams.log_prob + report.get("log_potential", 0), np.float64)
+        ceiling = np.asarray(report["log_ceiling"], float) if "log_ceiling" in report else None
+        return Evidence(log_mass, np.asarray(self.beams.log_weight, np.float64), identity, ceiling)
+
+    @functools.cached_property
+    def tokens(self) -> list[tuple[int, ...]]:
+        """Of each valid slot, run by run."""
+        lengths = self.beams.length[self.valid].tolist()
+        rows = self.beams.tokens[self.valid]
+        return [tuple(row[:length].tolist()) for row, length in zip(rows, lengths, strict=True)]
+
+    @functools.cached_property
+    def texts(self) -> list[str]:
+        """Of each valid slot, run by run."""
+        text = {y: before_stop(self._model.text(y), self._stops) for y in set(self.tokens)}
+        return [text[y] for y in self.tokens]
+
+    @functools.cached_property
+    def hides_tokens(self) -> np.ndarray:
+        """For each run, whether a text lacks a token that was generated before its end."""
+        beams = self.beams
+        before_end = np.arange(beams.tokens.shape[-1]) < (beams.length - beams.finished)[..., None]
+        hidden = list(filter(self._model.tokenizer.hidden, np.unique(beams.tokens).tolist()))
+        return np.asarray((np.isin(beams.tokens, hidden) & before_end).any(axis=(1, 2)))
+
+    def values(self, function: Callable[[list[str]], Sequence], complaint: str) -> np.ndarray:
+        """Each text's value [runs, K, ...], or 0 if empty. `function` gets the distinct texts."""
+        place = {text: i for i, text in enumerate(dict.fromkeys(self.texts))}
+        distinct = as_numbers(function(list(place)), complaint)
+        table = np.zeros(self.valid.shape + distinct.shape[1:])
+        table[self.valid] = distinct[[place[text] for text in self.texts]]
+        return table

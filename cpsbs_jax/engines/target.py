@@ -1,0 +1,63 @@
+"""The `Target` that options ask for, in one model's tokens."""
+
+import json
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+
+from cpsbs_jax.data.example import Form
+from cpsbs_jax.engines.model import Model
+from cpsbs_jax.engines.options import DecodeOptions, TargetOptions
+from cpsbs_jax.targets.constraints import patterns, potential, schema, tokens
+from cpsbs_jax.targets.constraints.constraint import Constraint
+from cpsbs_jax.targets.stop import stop_automaton
+from cpsbs_jax.targets.target import Target
+
+
+def plain_target(options: TargetOptions) -> Target:
+    """The temperature and the truncations."""
+
+    def number(value: float | None) -> np.float32 | None:
+        return None if value is None else np.float32(value)
+
+    names = "temperature", "top_p", "min_p", "epsilon"
+    numbers: dict = {name: number(getattr(options, name)) for name in names}
+    return Target(top_k=options.top_k, **numbers)
+
+
+def free_target(model: Model, options: DecodeOptions) -> Target:
+    """Those, the stop strings, and any potential."""
+    stops, stop_ids = options.stops, _stop_ids(model, options.stops)
+    stop = None
+    if stops:
+        stop = stop_automaton(stops, model.token_bytes, stop_ids, model.first_space_counts)
+    steps = options.max_new_tokens
+    return plain_target(options).replace(
+        stop=stop,
+        potential=options.potential and potential.checked(options.potential, steps),
+    )
+
+
+def _stop_ids(model: Model, stops: Sequence[str]) -> list[int]:
+    """The control tokens among the stops."""
+    controls, size = model.tokenizer.pieces.controls, model.vocabulary
+    found = {stop: controls[stop] for stop in stops if controls.get(stop, size) < size}
+    for stop in stops:
+        if stop not in found and not set(stop.encode()) <= set(b"".join(model.token_bytes)):
+            raise ValueError(f"this model cannot write the stop string {stop!r}")
+    return list(found.values())
+
+
+def constraint_of(form: Form, model: Model, options: DecodeOptions) -> Constraint:
+    if form.kind == "json_schema":
+        automaton = schema.automaton(json.loads(str(form.value)))
+    elif form.kind == "choices":
+        automaton = patterns.of_choices(form.value)
+    else:
+        automaton = patterns.of_regex(cast(str, form.value))
+    stop_ids = _stop_ids(model, options.stops)
+    pieces = model.token_bytes
+    first = pieces if model.first_space_counts else [p.removeprefix(b" ") for p in pieces]
+    vocabulary = tokens.Vocabulary(pieces, first, [*model.eos_ids, *stop_ids])
+    return tokens.constraint(automaton, options.stops, vocabulary, options.max_new_tokens)

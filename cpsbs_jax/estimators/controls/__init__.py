@@ -1,0 +1,1 @@
+"""Control variates, which lower an estimate's variance and add no bias."""

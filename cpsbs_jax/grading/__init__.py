@@ -1,0 +1,1 @@
+"""What an output is worth: its answer, and metrics against references."""

@@ -1,0 +1,141 @@
+"""Sentence metrics on text: sacrebleu's, a user's own, and the paper's diversity."""
+
+import functools
+import inspect
+import unicodedata
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from sacrebleu.metrics import BLEU, CHRF
+
+from cpsbs_jax.common.plugins import import_function
+from cpsbs_jax.data.example import Example
+from cpsbs_jax.grading.answers import ANSWER_METRICS, AnswerReader
+
+# (text, references) -> a number or a vector. It also gets `source` and `row`, if it has such
+# parameters. If its first is `texts`, it gets all of an input's, and gives a value for each.
+Metric = Callable[..., Any]
+# (texts, their example) -> a value for each text
+BatchMetric = Callable[[list[str], Example], Sequence[Any]]
+
+SACREBLEU_METRICS = ("bleu", "chrf")
+REFERENCE_METRICS = (*SACREBLEU_METRICS, "wer", *ANSWER_METRICS)
+RANGES = dict.fromkeys(SACREBLEU_METRICS, (0.0, 100.0)) | dict.fromkeys(ANSWER_METRICS, (0.0, 1.0))
+
+
+@functools.cache
+def scorer(name: str, tokenize: str = "13a") -> BLEU | CHRF:
+    """sacrebleu's metric with the settings of its own `sentence_bleu` or `sentence_chrf`."""
+    if tokenize not in BLEU.TOKENIZERS:
+        raise ValueError(f"tokenize must be one of {', '.join(BLEU.TOKENIZERS)}; got {tokenize!r}")
+    try:
+        return BLEU(effective_order=True, tokenize=tokenize) if name == "bleu" else CHRF()
+    except (RuntimeError, ImportError) as error:
+        raise ValueError(f"sacrebleu cannot tokenize with {tokenize}: {error}") from None
+
+
+def splits_at_spaces(metric: str | Metric, tokenize: str) -> bool:
+    return metric in ("wer", "f1") or (metric == "bleu" and tokenize in ("13a", "intl", "none"))
+
+
+def word_error_rate(text: str, references: Sequence[str]) -> float:
+    """jiwer's word error rate on the closest reference, with no case and no punctuation."""
+    import jiwer
+
+    return min(jiwer.wer(_spoken(reference), _spoken(text)) for reference in references or [""])
+
+
+@functools.lru_cache(maxsize=4096)
+def _spoken(text: str) -> str:
+    kept = (c for c in text.lower() if not unicodedata.category(c).startswith("P") or c == "-")
+    return " ".join("".join(kept).replace("-", " ").split())
+
+
+def gain_sign(metric: str | Metric) -> int:
+    """−1 for an error rate, so that a utility and a reward are always better when higher."""
+    return -1 if metric == "wer" else 1
+
+
+def signature(name: str, tokenize: str, references: int) -> str:
+    metric = scorer(name, tokenize)
+    metric.sentence_score("", [""] * references)  # sacrebleu learns the count by scoring
+    return str(metric.get_signature())
+
+
+def metric_name(metric: str | Metric) -> str:
+    return metric if isinstance(metric, str) else getattr(metric, "__name__", type(metric).__name__)
+
+
+def text_metric(
+    metric: str | Metric, tokenize: str = "13a", reader: AnswerReader | None = None
+) -> BatchMetric:
+    """The function for a built-in name, for "module:function", or for a user's function."""
+    if metric == "wer":
+        return lambda texts, example: [word_error_rate(text, example.golds) for text in texts]
+    if metric in SACREBLEU_METRICS:
+        sacre = scorer(metric, tokenize)
+        return lambda texts, example: [
+            sacre.sentence_score(text, example.golds or [""]).score for text in texts
+        ]
+    if metric in ANSWER_METRICS:
+        score = functools.partial((reader or AnswerReader()).score, str(metric))
+        return lambda texts, example: [score(text, example.golds) for text in texts]
+    function = import_function(metric) if isinstance(metric, str) else metric
+    if not callable(function):
+        raise ValueError(f"a metric is a name or a function, not a {type(function).__name__}")
+    return _users_own(function, metric_name(metric))
+
+
+def _users_own(function: Metric, name: str) -> BatchMetric:
+    parameters = list(inspect.signature(function).parameters)
+
+    def call(given: str | list[str], example: Example) -> Any:
+        offered = {"source": example.text, "row": example.row}
+        try:
+            more = {name: value for name, value in offered.items() if name in parameters}
+            return function(given, example.golds, **more)
+        except Exception as error:
+            shown = given if isinstance(given, str) else given[:1]
+            raise ValueError(f"{name}(text, references) raised {error!r} on {shown!r}") from error
+
+    def on_batch(texts: list[str], example: Example) -> Sequence[Any]:
+        found = call(texts, example) if texts else []
+        found = found.tolist() if hasattr(found, "tolist") else found  # an array or a tensor
+        if not isinstance(found, list | tuple) or len(found) != len(texts):
+            raise ValueError(f"{name} takes texts, so it must give a list with a value for each")
+        return found
+
+    if parameters[:1] == ["texts"]:
+        return on_batch
+    return lambda texts, example: [call(text, example) for text in texts]
+
+
+def as_numbers(values: Sequence[object], complaint: str) -> np.ndarray:
+    """What a metric returned as float64 [len(values), ...], or else ValueError(complaint)."""
+    try:
+        found = np.array(values)
+    except ValueError:
+        raise ValueError(complaint) from None
+    if any(isinstance(value, str | bytes | dict | None) for value in values):
+        raise ValueError(f"{complaint}; it gave a {type(values[0]).__name__}")
+    try:
+        found = found.astype(np.float64)
+    except (TypeError, ValueError):
+        raise ValueError(complaint) from None
+    if not np.isfinite(found).all():
+        raise ValueError(complaint)
+    return found
+
+
+def diversity(texts: Sequence[str]) -> float:
+    """D = Σ_{n=1..4} distinct n-grams / all n-grams, over the words of all `texts`."""
+    total = 0.0
+    for n in range(1, 5):
+        grams = [g for text in texts for g in ngrams(tuple(text.split()), n)]
+        total += len(set(grams)) / max(len(grams), 1)
+    return total
+
+
+def ngrams(units: Sequence[Any], n: int) -> list[Sequence[Any]]:
+    return [units[i : i + n] for i in range(len(units) - n + 1)]

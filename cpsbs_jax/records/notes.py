@@ -1,0 +1,151 @@
+"""The notes on a run: all that decides its records, and what else is worth keeping."""
+
+import json
+import os
+from collections.abc import Collection, Iterable, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from cpsbs_jax.common import plugins, storage
+from cpsbs_jax.common.checked import Checked, listed
+from cpsbs_jax.data.example import Example, Source, have_references
+from cpsbs_jax.data.options import TableOptions
+from cpsbs_jax.engines.inputs import Inputs
+from cpsbs_jax.engines.model import Encoded, Model, Pair
+from cpsbs_jax.grading.metrics import SACREBLEU_METRICS, signature
+from cpsbs_jax.records import paths
+from cpsbs_jax.records.saved import Saved
+from cpsbs_jax.targets.constraints import schema
+
+_PACKAGES = ("cpsbs-jax", "jax", "jaxlib", "flax", "numpy", "sacrebleu", "tokenizers")
+# Options that may name the user's own code, and those that may name files.
+_CODE = ("metric", "utility", "method", "normalize", "future_cost", "potential", "features")
+_FILES = ("shots", "json_schema", "length_model")
+# These say where things are, and decide no record.
+_PLACES = ("output", "resume", "encoding", "samples", "pseudo_references")
+
+
+class Notes:
+    def __init__(self, command: str):
+        self.settings: dict[str, Any] = {"command": command}  # a resumed run must have the same
+        self.facts: dict[str, Any] = {}
+        self.files: list[paths.Name] = []  # that the run reads
+        self.models: list[Model] = []
+        self.scored: list[tuple[Source, Pair]] = []  # each target, and its pair
+
+    def depends_on(self, **values: object) -> None:
+        self.settings |= {f"{name}_sha256": storage.digest(own) for name, own in values.items()}
+
+    def has_options(self, options: Checked, unused: Collection[str] = ()) -> None:
+        for name, value in options.values().items():
+            if name in _FILES:
+                self.files += [own for own in listed(value) if isinstance(own, str | os.PathLike)]
+            if name in _CODE:
+                self.files += plugins.source_files(listed(value))
+                if digest := plugins.source_digest(listed(value)):
+                    self.settings[f"{name}_sha256"] = digest
+            if name in _PLACES or name in unused:
+                continue
+            if name not in TableOptions.names():
+                self.settings[name] = _plain(schema.load(value) if name == "json_schema" else value)
+            elif isinstance(value, str | list | tuple):  # the examples' digests cover its effect
+                self.facts.setdefault("table", {})[name] = _plain(value)
+
+    def has_examples(self, examples: Sequence[Example]) -> None:
+        if all(example.prompt is not None for example in examples):
+            self.depends_on(input=[example.prompt for example in examples])
+        if any(example.id is not None for example in examples):
+            self.depends_on(ids=[example.id for example in examples])
+
+    def has_references(self, examples: Sequence[Example] | None) -> None:
+        has_any = examples is not None and have_references(examples)
+        self.depends_on(
+            references=[each.references for each in examples or ()] if has_any else None
+        )
+
+    def has_targets(self, targets: Sequence[Source], pairs: Sequence[Pair]) -> None:
+        self.depends_on(targets=list(targets))
+        self.scored += zip(targets, pairs, strict=True)
+
+    def has_model(self, model: Model, inputs: Iterable[Encoded] = ()) -> None:
+        self.settings |= model.settings
+        self.reads_model(model)
+        if clips := model.input_files(inputs):
+            self.files += clips
+            self.settings["audio_sha256"] = storage.digest_files(clips)
+
+    def reads_model(self, model: Model) -> None:
+        self.models.append(model)
+        self.files += model.checkpoint.files if model.checkpoint else []
+        if model.chat and model.tokenizer.template.prints_date:
+            self.facts["date"] = model.input_format.date
+        if model.forced_tokens:
+            self.facts["forced_tokens"] = model.forced_tokens
+        if model.reads_audio:
+            self.facts["audio_folder"] = model.input_format.audio_folder
+
+    def has_inputs(self, inputs: Inputs) -> None:
+        self.has_examples(inputs.examples)
+        self.has_model(inputs.model, inputs.encoded)
+
+    def has_saved(self, saved: Saved | None, role: str = "samples", by_line: bool = False) -> None:
+        self.settings[f"{role}_sha256"] = saved.digest(by_line) if saved else storage.digest([])
+        if saved and saved.name:
+            self.files += paths.with_notes(saved.name)
+        if saved and not saved.complete:
+            self.facts["samples_complete"] = False
+
+    def has_graded(
+        self, origin: Inputs | Saved, options: Checked, drawing: Collection[str]
+    ) -> None:
+        """For a job that grades fresh or saved samples. The `drawing` options are for the first."""
+        if isinstance(origin, Inputs):
+            self.has_inputs(origin)
+            self.has_references(origin.examples)
+        else:
+            self.has_saved(origin)
+            self.has_examples(origin.table or [Example(1)])
+            self.has_references(origin.table)
+        self.has_options(options, unused=drawing if isinstance(origin, Saved) else ())
+
+    def has_signatures(self, metrics: list, tokenize: str, examples: Sequence[Example]) -> None:
+        """sacrebleu's account of its settings."""
+        count = max((len(each.references or ()) for each in examples), default=0)
+        used = [name for name in SACREBLEU_METRICS if name in metrics]
+        self.facts["signatures"] = {name: signature(name, tokenize, count or 1) for name in used}
+
+
+def _plain(value: object) -> object:
+    """An option's value as JSON holds it. A function or a class stands there by its name."""
+
+    def spelled(other: object) -> str:
+        if isinstance(other, os.PathLike):
+            return os.fspath(other)
+        return getattr(other, "__name__", None) or type(other).__name__
+
+    return json.loads(json.dumps(value, default=spelled))
+
+
+def versions(*more: str) -> dict[str, str]:
+    names = (*_PACKAGES, *more)
+    found = {name: next(iter(metadata.distributions(name=name)), None) for name in names}
+    return {name: package.version for name, package in found.items() if package}
+
+
+def require_same(
+    stored: dict[str, Any], settings: dict[str, Any], run: Path, free: Iterable[str] = ()
+) -> None:
+    """Refuses to go on with a run that began under other settings, apart from the `free` ones.
+
+    A setting that the stored run lacks must be off. A digest that it lacks cannot be checked.
+    """
+    now = json.loads(json.dumps(settings))
+    for name in (name for name in stored | now if name not in free):
+        before, value = stored.get(name), now.get(name)
+        is_off = value is None or value is False or value == []
+        if value != before and (name in stored or not (is_off or name.endswith("_sha256"))):
+            change = f"was {before!r} and is now {value!r}"
+            if name.endswith("_sha256"):
+                name, change = name.removesuffix("_sha256"), "has changed"
+            raise ValueError(f"cannot go on with {run}: its {name} {change}")

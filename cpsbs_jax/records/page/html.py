@@ -1,0 +1,58 @@
+"""Puts a page together. Users' text is only ever data, which the script shows as text."""
+
+import base64
+import hashlib
+import html
+import os
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from cpsbs_jax.records import paths
+from cpsbs_jax.records.jsonl import Stored, each_record, notes_of
+from cpsbs_jax.records.page.content import content, escaped
+
+_SETTINGS_SHOWN = ("command", "model", "temperature", "budget", "max_new_tokens", "metric", "seed")
+
+
+def report(input: Stored[Any], output: paths.Name, encoding: str = "utf-8") -> None:
+    """Writes one HTML page that needs no network.
+
+    Args:
+        input: The records of any text-level call, or their file.
+        output: The page's path.
+        encoding: That of the records' file.
+    """
+    files = [input] if isinstance(input, str | os.PathLike) else []
+    paths.check_outputs([output], paths.with_notes(*files))
+    title = Path(files[0]).name if files else Path(output).stem
+    paths.write_text(output, page(list(each_record(input, encoding)), title, notes_of(input)))
+
+
+def page(records: Sequence[Any], title: str, notes: Mapping[str, Any]) -> str:
+    """`notes` are those of the run, if it has any."""
+    try:
+        data = content(records)
+    except (TypeError, KeyError, AttributeError, IndexError, OverflowError) as error:
+        raise ValueError(f"a record is damaged, or of no command: {error!r}") from None
+    settings = notes.get("settings", {})
+    data["settings"] = {n: settings[n] for n in _SETTINGS_SHOWN if settings.get(n) is not None}
+    if notes.get("complete") is False:
+        data["warnings"].insert(0, "the run did not finish, so lines are missing")
+    style, script = (
+        resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+        for name in ("page.css", "page.js")
+    )
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    name = html.escape(title.encode(errors="replace").decode())
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
+        f"<title>{name}</title><style>{style}</style></head>\n"
+        f"<body><h1>{name}</h1><noscript>This page needs JavaScript.</noscript><main></main>\n"
+        f'<script type="application/json" id="data">{escaped(data)}</script>\n'
+        f"<script>{script}</script></body></html>\n"
+    )

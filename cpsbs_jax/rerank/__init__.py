@@ -1,1 +1,0 @@
-"""Choices from a finished set of hypotheses."""

@@ -1,0 +1,51 @@
+"""How a budget of N sequences' worth of steps is divided into runs."""
+
+import dataclasses
+import math
+from typing import NamedTuple, TypeVar
+
+from cpsbs_jax.common.checked import option
+from cpsbs_jax.engines.options import DecodeOptions
+from cpsbs_jax.records.store import OutputOptions, stored_notes
+
+MAX_BUDGET, MAX_REPEATS = 65_536, 1_000_000
+# The width must not follow the memory at hand, or results would.
+_WIDEST = 256
+# A constraint's weights do not sum to 1, so its error can only come from independent runs.
+_CONSTRAINED_RUNS = 4
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BudgetOptions(DecodeOptions, OutputOptions):
+    budget: int | None = option(
+        None, int, "Sequences' worth of steps for each input. Chooses k and repeats.", 2, MAX_BUDGET
+    )
+    repeats: int = option(20, int, "Independent runs for each input.", 1, MAX_REPEATS)
+
+    excludes = {"budget": ("k", "repeats")}  # noqa: RUF012
+
+
+Budgeted = TypeVar("Budgeted", bound=BudgetOptions)
+
+
+class Split(NamedTuple):
+    width: int
+    runs: int
+
+
+def split(budget: int, constrained: bool, least_runs: int = 1) -> Split:
+    """As few runs as can be: at a low temperature the error falls much faster than width^−½."""
+    least_runs = min(_CONSTRAINED_RUNS if constrained else least_runs, budget)
+    runs = max(math.ceil(budget / _WIDEST), least_runs)
+    return Split(math.ceil(budget / runs), runs)
+
+
+def spent(options: Budgeted, constrained: bool, least_runs: int = 1) -> Budgeted:
+    """The options with the k and the repeats of their budget. These are what runs and is stored."""
+    if options.budget is None:
+        return options
+    k, repeats = split(options.budget, constrained, least_runs)
+    begun = stored_notes(options).get("settings", {})
+    if begun.get("budget") == options.budget:
+        k, repeats = begun["k"], begun["repeats"]
+    return dataclasses.replace(options, k=k, repeats=repeats)

@@ -1,0 +1,1 @@
+"""Expectations with error bars."""

@@ -1,0 +1,85 @@
+"""A whole training run: its steps, its checkpoints, and the held-out score at each."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from cpsbs_jax.common import plugins
+from cpsbs_jax.data.example import Example
+from cpsbs_jax.engines.model import Model
+from cpsbs_jax.records.corpus import corpus_means
+from cpsbs_jax.records.notes import Notes
+from cpsbs_jax.records.store import dated
+from cpsbs_jax.tasks.estimate.job import Estimating
+from cpsbs_jax.tasks.estimate.options import EstimateOptions
+from cpsbs_jax.tasks.train.folder import TrainFolder
+from cpsbs_jax.tasks.train.options import TrainOptions
+from cpsbs_jax.tasks.train.updates import Training, TrainState
+
+Entry = dict[str, Any]  # of the log
+
+
+class TrainingRun:
+    """Making it opens the folder, and takes up the last checkpoint if there is one."""
+
+    def __init__(
+        self, model: Model, examples: Sequence[Example], options: TrainOptions, folder: TrainFolder
+    ):
+        model = dated(model.for_sources([each.prompt or "" for each in examples]), folder.notes)
+        self.training, self._options, self._folder = (
+            Training(model, examples, options),
+            options,
+            folder,
+        )
+        notes = Notes("train")
+        notes.settings = options.values()
+        notes.has_model(model)
+        notes.has_references(examples)
+        notes.depends_on(input=[example.prompt for example in examples])
+        notes.settings["metric_sha256"] = plugins.source_digest([options.metric, options.method])
+        notes.scored += zip([each.target for each in examples], self.training.pairs, strict=True)
+        start = self.training.start(folder.params_like_saved(model.params))
+        self.state, self.log = folder.begin(notes, start)
+        self.warnings = list(filter(None, [*self.training.warnings, folder.notes.get("corrected")]))
+
+    def run(self, steps: int, every: int, held_out: Sequence[Example] | None) -> Iterator[Entry]:
+        """Trains up to `steps`, with a checkpoint `every` so many. Gives each new log entry."""
+        while True:
+            # A state is kept only once a step from it has worked: finite weights can overflow.
+            following, figures = self._advance()
+            if self.state.step % every == 0 or self.state.step == steps:
+                yield from self._keep(held_out)
+            if self.state.step == steps:
+                return
+            self.state = following
+            self.log.append({"step": following.step} | figures)
+            yield self.log[-1]
+
+    def _advance(self) -> tuple[TrainState, dict[str, float]]:
+        try:
+            return self.training.advance(self.state)
+        except FloatingPointError as error:
+            saved, step = self._folder.saved_steps, self.state.step + 1
+            left = (
+                f"{self._folder.path} holds step {saved[-1]}" if saved else "it has no checkpoint"
+            )
+            raise FloatingPointError(f"stopped at step {step}, as {error}; {left}") from None
+
+    def _keep(self, held_out: Sequence[Example] | None) -> Iterator[Entry]:
+        step, model = self.state.step, self.training.model_at(self.state)
+        if held_out is not None and not any(
+            "held_out" in e and e["step"] == step for e in self.log
+        ):
+            self.log.append({"step": step} | self._evaluate(model, held_out))
+            yield self.log[-1]
+        if step:
+            self._folder.save(self.state, model, self.log)
+
+    def _evaluate(self, model: Model, examples: Sequence[Example]) -> Entry:
+        shared = "k", "temperature", "max_new_tokens", "seed", "tokenize", "metric"
+        given = {name: getattr(self._options, name) for name in shared}
+        options = EstimateOptions.of(given | {"memory_gb": self.training.decoding_gb, "repeats": 2})
+        found = Estimating(model, examples, options).records()
+        means = corpus_means(record for records in found for record in records)
+        if not means:
+            raise ValueError("every line of --eval_input is blank")
+        return {"held_out": means[0].estimate, "interval": means[0].interval}

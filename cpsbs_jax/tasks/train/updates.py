@@ -1,0 +1,186 @@
+"""From sentence pairs to updates. A step depends only on the state, the options and the pairs."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from cpsbs_jax import training
+from cpsbs_jax.common.hardware import tuning
+from cpsbs_jax.data.example import Example
+from cpsbs_jax.engines import memory
+from cpsbs_jax.engines.flax.model import FlaxModel
+from cpsbs_jax.engines.flax.padding import pad
+from cpsbs_jax.engines.flax.sampler import FlaxSampler
+from cpsbs_jax.engines.inputs import Inputs
+from cpsbs_jax.engines.model import Encoded, Model
+from cpsbs_jax.engines.outputs import Outputs
+from cpsbs_jax.engines.protocol import Request
+from cpsbs_jax.grading import metrics
+from cpsbs_jax.models.transformer import Transformer
+from cpsbs_jax.records.notices import WARNINGS
+from cpsbs_jax.search.chunks import size_in_bytes
+from cpsbs_jax.strategies.named import build_strategy
+from cpsbs_jax.tasks.score import encode_pairs
+from cpsbs_jax.tasks.train.options import TrainOptions
+from cpsbs_jax.tasks.train.recipes import RECIPES
+from cpsbs_jax.text.scripts import is_decomposed, is_unspaced
+from cpsbs_jax.types import PyTree
+
+# Apart from the random streams of `sample` and `estimate`, which evaluation uses.
+_STREAM = 16
+_CPU_STEP_BYTES = 1 * memory.GB
+# Copies of the parameters in a step: the first ones, the old and the new with Adam's two moments
+# each, and two gradients. Then the compiler, and Orbax.
+_COPIES = 10
+_COMPILING_BYTES = 1 * memory.GB
+
+
+class TrainState(NamedTuple):
+    step: int  # updates so far
+    params: PyTree  # for actor_critic, (actor's, critic's)
+    optimizer: PyTree
+
+
+class Training:
+    """A checked job. Pairs with a blank side are left out; `lines` has the others."""
+
+    def __init__(self, model: Model, examples: Sequence[Example], options: TrainOptions):
+        if not isinstance(model, FlaxModel) or not isinstance(model.decoder, Transformer):
+            raise ValueError("training needs a checkpoint that the flax back end implements")
+        if model.shards > 1:
+            raise ValueError("training runs on one device, so it takes no model_shards")
+        self._model, self._decoder, self._recipe = model, model.decoder, RECIPES[options.loss]
+        self._options, self._metric = options, metrics.text_metric(options.metric, options.tokenize)
+        strategy = build_strategy(options.method, options.sampling)
+        if not strategy.weighted:
+            raise ValueError(f"{options.method} is a search, and gives no gradient; use a sampler")
+        targets = [example.target for example in examples]
+        self.pairs, self.warnings = encode_pairs(model, [e.prompt or "" for e in examples], targets)
+        self.lines = [i + 1 for i, (ids, _) in enumerate(self.pairs) if ids and targets[i]]
+        if not self.lines:
+            raise ValueError("there is no pair to train on: every line is blank on one side")
+        if left_out := len(examples) - len(self.lines):
+            self.warnings.append(f"{left_out} pairs with a blank side are left out")
+        if metrics.splits_at_spaces(options.metric, options.tokenize) and is_unspaced(targets):
+            self.warnings.append(WARNINGS["unspaced_script"])
+        if any(is_decomposed(example.golds) for example in examples):
+            self.warnings.append(WARNINGS["decomposed_reference"])
+        self._size = min(options.batch_size, len(self.lines))
+        self._one_at_a_time, self.decoding_gb = self._plan_memory()
+        # Samples go on from the prompt as it is written, and a reference may take its last space.
+        self._inputs: list[Encoded] = [source for source, _ in self.pairs]
+        if self._recipe.samples:
+            sampling = dataclasses.replace(options.sampling, memory_gb=self.decoding_gb)
+            self._sampler = FlaxSampler(
+                Inputs(model, examples, sampling), strategy, options.repeats
+            )
+            self._inputs = self._sampler.encoded
+        self._loss = self._recipe.loss(self._decoder, options)
+        self._optimizer = self._recipe.trained.optimizer(options)
+
+    def start(self, params: PyTree = None) -> TrainState:
+        """The state before any update, from the model's parameters unless others are given."""
+        params = self._model.params if params is None else params
+        trained = self._recipe.trained.start(self._decoder, params, self._options.seed)
+        return TrainState(0, trained, self._optimizer.init(trained))
+
+    def model_at(self, state: TrainState) -> FlaxModel:
+        return dataclasses.replace(
+            self._model, params=self._recipe.trained.model_params(state.params)
+        )
+
+    def advance(self, state: TrainState) -> tuple[TrainState, dict[str, float]]:
+        """The next state, and figures of the step: its loss, and any reward of its samples."""
+        epoch, place = divmod(state.step, len(self.lines) // self._size)
+        order = np.random.default_rng([self._options.seed, epoch]).permutation(self.lines)
+        lines = order[place * self._size :][: self._size].tolist()
+        batch, figures = (
+            self._sample(state, lines) if self._recipe.samples else (self._pad(lines), {})
+        )
+        params, optimizer, loss = training.train_step(
+            self._loss, self._optimizer, state.params, state.optimizer, batch, self._one_at_a_time
+        )
+        if not math.isfinite(loss):
+            raise FloatingPointError("the loss or its gradient is not finite")
+        return TrainState(state.step + 1, params, optimizer), {"loss": float(loss)} | figures
+
+    def _sides(self, lines: list[int]) -> tuple[list[Encoded], list[Encoded]]:
+        return [self._inputs[n - 1] for n in lines], [self.pairs[n - 1][1] for n in lines]
+
+    def _pad(self, lines: list[int]) -> training.Pairs:
+        sources, targets = self._sides(lines)
+        size = _bucket(max(map(len, sources + targets)))
+        # Padding must not run past the model's positions.
+        before = [self._decoder.start_ids] if self._decoder.encoder_layers else sources
+        room = (self._decoder.max_positions or math.inf) - max(map(len, before))
+        steps = int(max(min(size, room), *map(len, targets)))
+        return training.Pairs(pad(sources, size), *pad(targets, steps))
+
+    def _sample(
+        self, state: TrainState, lines: list[int]
+    ) -> tuple[training.Rollouts, dict[str, float]]:
+        options = self._options
+        self._sampler.use_model(self.model_at(state))
+        requests = [Request(n, options.repeats, first=state.step * options.repeats) for n in lines]
+        found = self._sampler.draw(requests, _STREAM)
+        reward = np.stack([self._rewards(line, found[line]) for line in lines])
+        beams = jax.tree.map(lambda *parts: np.stack(parts), *(found[n].beams for n in lines))
+        figures = {
+            "reward": float((np.exp(beams.log_weight) * reward).sum(axis=2).mean()),
+            "unfinished": int((beams.valid & ~beams.finished).sum()),
+        }
+        sources, targets = self._sides(lines)
+        size = _bucket(max(map(len, sources)))
+        references = pad(targets, max(size, _bucket(max(map(len, targets)))))
+        inputs = self._recipe.trained.loss_inputs(pad(sources, size), references)
+        steps = min(max(size, _bucket(int(beams.length.max()))), options.max_new_tokens)
+        beams = beams.with_width(steps)
+        scale = 100 if options.metric in metrics.SACREBLEU_METRICS else 1
+        return training.Rollouts.of(inputs, beams, reward / scale), figures
+
+    def _rewards(self, line: int, outputs: Outputs) -> np.ndarray:
+        example = self._sampler.inputs.examples[line - 1]
+        complaint = f"line {line}: a reward is not one number, or not finite"
+        try:
+            rewards = outputs.values(lambda texts: self._metric(texts, example), complaint)
+        except ValueError as error:
+            raise FloatingPointError(str(error)) from None  # so that the last checkpoint is named
+        if rewards.ndim != 2:
+            raise ValueError(complaint)
+        return metrics.gain_sign(self._options.metric) * rewards.astype(np.float32)
+
+    def _plan_memory(self) -> tuple[bool, float]:
+        """Whether a step takes one example at a time, and the GB that are left for decoding."""
+        options, decoder, recipe = self._options, self._decoder, self._recipe
+        longest = max(len(side) for n in self.lines for side in self.pairs[n - 1])
+        steps = _bucket(max(longest, options.max_new_tokens * recipe.samples))
+        rows = (
+            options.k * options.repeats if recipe.samples else options.k if recipe.searches else 1
+        )
+        shape = decoder.shape
+        layer = 12 * shape.width + 3 * shape.hidden + 3 * shape.heads * steps
+        # A loss that steps through the decoder keeps each step's cache.
+        layer += 2 * shape.width * steps * recipe.searches
+        example = 4 * rows * steps * (4 * decoder.vocabulary + decoder.layers * layer)
+        example += 4 * steps * (decoder.encoder_layers or decoder.layers) * layer
+        fixed = (
+            memory.RUNTIME_BYTES + _COMPILING_BYTES + _COPIES * size_in_bytes(self._model.params)
+        )
+        allowed, what = (
+            memory.limit(options.memory_gb),
+            f"training on sequences of up to {steps} tokens",
+        )
+        memory.require(fixed + example, allowed, what, "lower k, repeats or max_new_tokens")
+        room = allowed - fixed
+        enough = min(room, _CPU_STEP_BYTES) if tuning().piecewise else room
+        # Decoding comes between steps. It counts one copy itself, and no gradient is held.
+        held = _COMPILING_BYTES + (_COPIES - 3) * size_in_bytes(self._model.params)
+        return self._size * example > enough, (allowed - held) / memory.GB
+
+
+def _bucket(length: int) -> int:
+    return max(16, 1 << (length - 1).bit_length())
