@@ -110,7 +110,7 @@ def compile_loop(work: Work) -> jax.stages.Compiled:
     model = _MODELS[work.model]
     devices = Devices.of(work.shards, model.shape.kv_heads, _absent_devices(work.shards))
     decoder, params = shards.for_devices(model, devices), _param_shapes(model, devices)
-    rules = Rules(METHODS[work.method](_K), Target(np.float32(1)), (1,), work.limit)
+    rules = Rules(METHODS[work.method](_K), Target(), (1,), work.limit)
     one = lanes.prefill_shapes(decoder, params, pad([[]], _PROMPT), 1)
     starts = jax.eval_shape(compiled.starts_of, 0, 0, pack([Request(1, 1)], 1, 1))
     state = lanes.shapes(Stepper(decoder, params, rules), one, starts, work.inputs, work.room)
@@ -119,7 +119,8 @@ def compile_loop(work: Work) -> jax.stages.Compiled:
     rules, enough_free = jax.tree.map(lambda x: there(x, EVERYWHERE), (rules, np.int32(1)))
     held = there(np.ones(work.inputs, bool), BY_TEAM)
     lowered = compiled.advance.lower(decoder, devices, state, params, rules, held, enough_free)
-    return lowered.compile({"xla_gpu_autotune_level": 0})
+    options: dict = {"xla_gpu_autotune_level": 0}  # tuning would run kernels
+    return lowered.compile(options)
 
 
 def _param_shapes(model: Transformer, devices: Devices) -> PyTree:

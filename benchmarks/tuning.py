@@ -55,7 +55,7 @@ def _collect(
     model: cpsbs_jax.Model, pairs: list[tuple[str, str]], temperature: float
 ) -> list[Line]:
     options = DecodeOptions(k=_K, temperature=temperature, max_new_tokens=96)
-    inputs = Inputs(model, examples_of(*zip(*pairs, strict=True)) or [], options)
+    inputs = Inputs(model, examples_of([a for a, _ in pairs], [b for _, b in pairs]) or [], options)
     strategy = features.Controlled(_K, sizes=features.token_sizes(model.token_bytes), compares=True)
     ids = [model.encode_target(reference, end_token=False) for _, reference in pairs]
     references = [Reference.of(own, model.token_bytes, _REFERENCE_SIZE) for own in ids]

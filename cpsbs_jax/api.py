@@ -26,7 +26,8 @@ from cpsbs_jax.tasks.rescore import RescoreOptions, Rescoring, Scorer
 from cpsbs_jax.tasks.sample import SampleOptions, Sampling
 from cpsbs_jax.tasks.score import ScoreOptions, Scoring
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def _takes(

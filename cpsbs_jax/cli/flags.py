@@ -61,7 +61,7 @@ def parse(groups: Sequence[type[Checked]], arguments: Sequence[str]) -> list[Any
         raise ValueError(f"{error} (see --help)") from None
     if stray:
         raise ValueError(f"{stray[0]!r} is not a flag; write --name=value (see --help)")
-    found = {name: values[name].value for name in values if values[name].present}
+    found: dict[str, Any] = {name: values[name].value for name in values if values[name].present}
     for name in found.keys() & _ESCAPES.keys():
         found[name] = _unescaped(found[name], _ESCAPES[name])
     # Refused here, before any model loads. A folder is a training run's, or an experiment's.

@@ -7,8 +7,6 @@ import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Self, TypeVar
 
-Item = TypeVar("Item")
-
 
 def option(
     default: object,
@@ -28,10 +26,10 @@ def option(
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def listed(value: Item | Iterable[Item]) -> list[Item]:
+def listed(value: Any) -> list[Any]:
     """An option that takes one value or several, as a list."""
     is_several = isinstance(value, Iterable) and not isinstance(value, str)
-    return list(value) if is_several else [value]  # type: ignore[arg-type, list-item]
+    return list(value) if is_several else [value]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -101,10 +101,13 @@ class Corpus:
         is_chance = name.metric == "probability" and bounds is not None and bounds[1] <= 1.001
         within = (0.0, 1.0) if is_chance else range_of(name.metric)
         wider = pooling.over_inputs(np.array([t.bracket for t in terms]), bar.interval, within)
+        estimate, std_error, interval = map(as_figure, bar)
         return Estimate(
             None,
             *name,
-            *map(as_figure, bar),
+            estimate,
+            std_error,
+            interval,
             dropped_mass=float(np.mean(lines.dropped)) if lines.dropped else None,
             unfinished=lines.unfinished,
             warnings=pooled_warnings(bar, [*lines.warnings, *self._left_out]),

@@ -89,7 +89,7 @@ class RecordFile(Sink):
     def __init__(self, final: Path, notes: Notes, options: OutputOptions):
         peers = ("torch", "transformers") if notes.settings.get("backend") == "transformers" else ()
         self._final, self._described = final, notes
-        self._notes = {"format": NOTES_FORMAT, "edition": migrations.EDITION}
+        self._notes: dict[str, Any] = {"format": NOTES_FORMAT, "edition": migrations.EDITION}
         self._notes |= {"settings": notes.settings, "versions": versions(*peers)} | notes.facts
         partial, occupied = paths.partial_path(final), _has_content(final)
         self._path = partial if partial.exists() or (occupied and not options.resume) else final

@@ -84,9 +84,10 @@ def shapes(stepper: Stepper, one: Prefilled, starts: Starts, count: int, room: i
     prediction = jax.eval_shape(stepper.predict, one.logits, state)
     rows = starts.active.shape[1] * stepper.rules.strategy.k
     cache = cache_kind().shapes(Cache(one.shared, prediction, state, entries), count, rows, room)
-    runs = jax.eval_shape(lambda own: batch.init(stepper.rules, *own, prediction, room), starts)
+    init = functools.partial(batch.init, stepper.rules, like=prediction, room=room)
+    runs = jax.eval_shape(init, *starts)
     runs = jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), runs)
-    return Lanes(runs, cache, jax.ShapeDtypeStruct((count,), jnp.int32))
+    return Lanes(runs, cache, jax.eval_shape(lambda: jnp.zeros(count, jnp.int32)))
 
 
 def blank(like: Lanes) -> Lanes:

@@ -82,8 +82,10 @@ class Deciding(Job[Decision]):
 
     def records(self, skip: int = 0) -> Iterator[list[Decision]]:
         examples, candidates = self.examples[skip:], self._candidates
-        is_saved = isinstance(candidates, Saved)
-        lines = map(candidates.of, examples) if is_saved else _each_line(candidates.records(skip))
+        if isinstance(candidates, Saved):
+            lines: Iterable[list[Sample]] = map(candidates.of, examples)
+        else:
+            lines = _each_line(candidates.records(skip))
         found = _each_line(self._search.records(skip)) if self._search else itertools.repeat([])
         for example, samples, searched in zip(examples, lines, found, strict=False):
             references = self._pools.of(example) if self._pools else samples

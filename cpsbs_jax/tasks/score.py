@@ -55,8 +55,8 @@ class Scoring(Job[Score]):
     def records(self, skip: int = 0) -> Iterator[list[Score]]:
         found = log_probs(self._scorer, self._pairs, skip)
         for example, pair, own in zip(self.examples[skip:], self._pairs[skip:], found, strict=True):
-            tokens = pair[1] if own else []
-            yield [Score(example.line, tokens, *(own or (None, None)), id=example.id)]
+            log_prob, model_log_prob = own or (None, None)
+            yield [Score(example.line, pair[1] if own else [], log_prob, model_log_prob, example.id)]
 
 
 def log_probs(

@@ -118,7 +118,7 @@ class Flight:
         decoder, params, rules = self._stepper.decoder, self._stepper.params, self._stepper.rules
         held = self._devices.place(np.array([unit is not None for unit in self._held]), BY_TEAM)
         enough_free = np.int32(self._refill_size if self._waiting else self._lanes_in_team)
-        advance = compiled.advance
+        advance: traced.Loop = compiled.advance
         if traced.can_keep(decoder, rules):
             advance = functools.partial(traced.call, advance)
         self._state, status = advance(

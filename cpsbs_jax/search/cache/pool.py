@@ -104,7 +104,7 @@ class Pool(Cache):
                 at = done + i * width
                 part = _window(work, at, width)
                 *results, new = self._call(stepper, part, tables[1])
-                newest = jax.tree.map(lambda *x: _put_window(*x, at), tables[2], new)
+                newest = jax.tree.map(lambda old, own: _put_window(old, own, at), tables[2], new)
                 return *_put(tables[:2], part.place, tuple(results)), newest
 
             least = _WORTH_WIDE if width == _WIDE else 1

@@ -60,9 +60,9 @@ class Estimating(Job[Estimate]):
             asked, plan.constrained, controls.least_runs if controls else 1
         )
         if against := options.against:
-            is_name = isinstance(against, str | os.PathLike)
-            self._against = load_like(inputs.model, against) if is_name else against
-            divergence = Divergence(inputs, self._against)
+            if isinstance(against, str | os.PathLike):
+                against = load_like(inputs.model, against)
+            self._against, divergence = against, Divergence(inputs, against)
         scores = Scores(plan, divergence)
         self._recorder = Recorder(scores, options, controls)
         self._measuring = {
@@ -86,7 +86,7 @@ class Estimating(Job[Estimate]):
         if isinstance(self._origin, Saved):
             (method,) = self._plan.strategies
             for example, outputs in self._origin.outputs(skip):
-                own = outputs and self._recorder.scores.measure(example, outputs, method)
+                own = self._recorder.scores.measure(example, outputs, method) if outputs else None
                 yield self._recorder.records(example, {method: own})
             return
         widest = max(self._measuring.values(), key=lambda measuring: measuring.strategy.k)

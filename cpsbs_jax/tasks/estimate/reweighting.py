@@ -1,7 +1,7 @@
 """Weights from the paper's estimates of inclusion, for which a line is decoded again."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -67,7 +67,7 @@ class FrequencyWeights:
 
 
 # Each draws from a random stream of its own, after that of the run.
-REWEIGHTINGS = {"hindsight": HindsightWeights, "frequency": FrequencyWeights}
+REWEIGHTINGS: dict[str, Callable] = {"hindsight": HindsightWeights, "frequency": FrequencyWeights}
 
 
 def _groups(count: int, runs: int) -> Iterator[np.ndarray]:
