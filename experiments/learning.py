@@ -57,8 +57,8 @@ def job_of(
     soft_temperature: float = 1.0,
 ) -> Training:
     options = TrainOptions(
-        loss,
-        rate,
+        loss=loss,
+        learning_rate=rate,
         batch_size=BATCH,
         seed=seed,
         max_new_tokens=TOKENS,

@@ -14,16 +14,12 @@ _UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for 
 def set_up() -> None:
     import jax
 
-    from cpsbs_jax.engines.flax import traced
-
     chosen = os.environ.get("JAX_COMPILATION_CACHE_DIR")
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = home / "cpsbs_jax" if chosen is None else Path(chosen)
     if chosen is None:  # a folder that the user chose is theirs to bound
         jax.config.update("jax_compilation_cache_dir", str(folder))
         trim(folder, MAX_BYTES)
-    # JAX takes an empty name for no cache, and a URL for a remote one.
-    traced.folder = folder if chosen != "" and "://" not in (chosen or "") else None
     show = warnings.showwarning
 
     def mend_or_show(message: Warning | str, *where: Any) -> None:

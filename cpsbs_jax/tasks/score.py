@@ -56,7 +56,9 @@ class Scoring(Job[Score]):
         found = log_probs(self._scorer, self._pairs, skip)
         for example, pair, own in zip(self.examples[skip:], self._pairs[skip:], found, strict=True):
             log_prob, model_log_prob = own or (None, None)
-            yield [Score(example.line, pair[1] if own else [], log_prob, model_log_prob, example.id)]
+            yield [
+                Score(example.line, pair[1] if own else [], log_prob, model_log_prob, example.id)
+            ]
 
 
 def log_probs(

@@ -6,7 +6,6 @@ were: to start them afresh would favour short outputs.
 """
 
 import collections
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -15,7 +14,7 @@ import jax
 import numpy as np
 
 from cpsbs_jax.engines.batched import pack
-from cpsbs_jax.engines.flax import compiled, traced
+from cpsbs_jax.engines.flax import compiled
 from cpsbs_jax.engines.flax.devices import BY_TEAM, Devices, collect
 from cpsbs_jax.engines.flax.prefilling import Ids, Reader
 from cpsbs_jax.engines.protocol import Request
@@ -118,10 +117,7 @@ class Flight:
         decoder, params, rules = self._stepper.decoder, self._stepper.params, self._stepper.rules
         held = self._devices.place(np.array([unit is not None for unit in self._held]), BY_TEAM)
         enough_free = np.int32(self._refill_size if self._waiting else self._lanes_in_team)
-        advance: traced.Loop = compiled.advance
-        if traced.can_keep(decoder, rules):
-            advance = functools.partial(traced.call, advance)
-        self._state, status = advance(
+        self._state, status = compiled.advance(
             decoder, self._devices, self._state, params, rules, held, enough_free
         )
         busy, steps, results = collect(status)
