@@ -53,7 +53,7 @@ def sample(model: Model, sources: Sources, **options: Any) -> Results[Sample]:
             its audio file. With `input_field` or `template`, a list of dicts or a DataFrame.
         **options: The flags of `cpsbs sample`. `method` may also be your own `Strategy`: a class,
             which is built with `k`, or an instance. With `output`, the records are also written to
-            that file as they are made, and `resume` goes on from it.
+            that file as they are made, and the same call again goes on from it.
 
     Returns:
         One record for each source and repeat.
@@ -150,19 +150,23 @@ def answers(
 
 
 def compare(
-    a: Stored[Estimate] | Stored[Answers],
-    b: Stored[Estimate] | Stored[Answers],
+    a: Stored[Estimate | Answers | Decision],
+    b: Stored[Estimate | Answers | Decision],
     *,
     output: paths.Name | None = None,
+    overwrite: bool = False,
+    encoding: str = "utf-8",
 ) -> Results[Comparison]:
     """For each metric, the mean over inputs of a − b, with intervals on these inputs and on others.
 
     Args:
-        a: The records of `estimate` or `answers`, or their file.
+        a: The records of `estimate`, of `answers`, or of `mbr` with references; or their file.
         b: The same for another model or prompt. Inputs pair up by id, or else by line.
         output: A file to write the records to as well.
+        overwrite: Whether to replace that file, if it holds something else.
+        encoding: That of the two files.
     """
-    found, notes = comparing.compare(a, b, output)
+    found, notes = comparing.compare(a, b, output, encoding, overwrite)
     for note in notes:
         warnings.warn(note, stacklevel=2)
     return Results(found)
@@ -172,22 +176,32 @@ def compare(
 class _MbrCall(MbrOptions):
     samples: Stored[Sample]
     pseudo_references: Stored[Sample] | None = None
+    references: References | None = None
+    sources: Sources | None = None
 
 
 @_takes(_MbrCall)
 def mbr(
-    samples: Stored[Sample], pseudo_references: Stored[Sample] | None = None, **options: Any
+    samples: Stored[Sample],
+    pseudo_references: Stored[Sample] | None = None,
+    references: References | None = None,
+    sources: Sources | None = None,
+    **options: Any,
 ) -> Results[Decision]:
     """For each line, the sampled text y with the highest Σ_j w_j·utility(y, y_j) / Σ_j w_j.
 
     Args:
         samples: The candidates: records of `sample`, or their file.
         pseudo_references: The y_j with their weights; by default, the samples themselves.
+        references: For each line. `corpus_means` then gives the choices' corpus BLEU and chrF.
+        sources: In their place, the table that was sampled, with its `references_field`.
         **options: `utility` (chrF by default), `top`, `tokenize`, and `aggregate`, which takes
             chrF or BLEU of the mean n-gram counts: linear in time, and biased.
     """
     checked = MbrOptions.of(options)
-    return _gather(Deciding(Saved(samples, checked.encoding), pseudo_references, checked))
+    saved = Saved(samples, checked.encoding)
+    saved.pair_with(examples_of(sources, references, checked))
+    return _gather(Deciding(saved, pseudo_references, checked))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -213,11 +227,11 @@ def rescore(
 
 @dataclasses.dataclass(frozen=True)
 class _GenerateCall(DecodeOptions):
-    method: Method = "cpsbs"
+    method: Method | None = None
 
 
 @_takes(_GenerateCall)
-def custom_generate(method: Method = "cpsbs", **options: Any) -> Callable[..., Any]:
+def custom_generate(method: Method | None = None, **options: Any) -> Callable[..., Any]:
     """A decoding method for transformers: `model.generate(**inputs, custom_generate=...)`.
 
     `generate` then returns K rows of ids for each input, as its beam search does. With
@@ -226,7 +240,8 @@ def custom_generate(method: Method = "cpsbs", **options: Any) -> Callable[..., A
     Args:
         method: As for `sample`.
         **options: `k`, `temperature`, `seed`, the truncations and the method's own options. The
-            length limit is that of `generate`, unless `max_new_tokens` is given here.
+            length limit is that of `generate`, unless `max_new_tokens` is given here. With no
+            `seed`, each call draws afresh, and follows `torch.manual_seed`.
     """
     from cpsbs_jax.engines.torch.generate import decoding_method
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from cpsbs_jax.common import programs
 from cpsbs_jax.search import steps
 from cpsbs_jax.search.steps import Move, PerToken, Prediction, Rules, Run
 from cpsbs_jax.targets.target import Target
@@ -87,6 +88,7 @@ def advance(state: State, logits: ArrayLike) -> tuple[State, Move]:
     Returns:
         The new state, and the move: `cache = cache[move.parent]`, then feed `move.token`.
     """
+    programs.make_room()
     rules, run = state
     k, rows = rules.strategy.k, jnp.atleast_2d(logits)
     if rows.ndim != 2 or len(rows) not in (1, k):

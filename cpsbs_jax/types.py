@@ -82,6 +82,7 @@ class Choice(NamedTuple):
 class ErrorBars(enum.Enum):
     """What a sampler offers for measuring its own error."""
 
+    ONLY_BOUNDS = enum.auto()  # its weights are not to be trusted, but its probabilities are
     FROM_REPEATS = enum.auto()  # only the spread between independent runs
     FROM_INDEPENDENT_DRAWS = enum.auto()  # one run's draws vary no more than independent ones
     FROM_DISTINCT_DRAWS = enum.auto()  # as that, and one whose weight is its probability was sure

@@ -7,7 +7,7 @@ import pytest
 
 import cpsbs_jax
 from cpsbs_jax.cli import main, process
-from cpsbs_jax.engines import programs
+from cpsbs_jax.common import programs
 from experiments import tiny
 
 QUICK_FLAGS = (

@@ -12,7 +12,7 @@ from scipy import special
 
 from tests.toys import prefix_masses
 
-NEGLIGIBLE = 1e-9
+NEGLIGIBLE, SLIGHT = 1e-9, 0.0137
 GOLDEN = (5**0.5 - 1) / 2
 SHIFTS = (np.arange(2**14) + 0.5) / 2**14
 
@@ -83,10 +83,10 @@ def stratified_pivotal(pi, families):
     prefixes = [y for family in families for y in family]
     edges = [np.cumsum([0, *(pi[y] % 1 for y in family)]) for family in families]
     spare = [own[-1] % 1 for own in edges]
-    leaves = np.array([own[-2] / (own[-1] or 1) for own in edges])
+    leaves = np.array([own[-2] / (own[-1] if own[-1] > SLIGHT else 1) for own in edges])
     depth = max(map(len, prefixes))
     likeliest = [family[-1][-1] if len(family[-1]) == depth else 0 for family in families]
-    order, found = np.lexsort((leaves, likeliest)), defaultdict(float)
+    order, found = np.lexsort((leaves.clip(SLIGHT, 1 - SLIGHT), likeliest)), defaultdict(float)
     for (first, up), (second, left) in itertools.product(
         duels(spare), duels([*leaves[order], -leaves.sum() % 1])
     ):

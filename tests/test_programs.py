@@ -7,7 +7,7 @@ import jax
 import pytest
 
 import cpsbs_jax
-from cpsbs_jax.engines import programs
+from cpsbs_jax.common import programs
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's"),

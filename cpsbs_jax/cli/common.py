@@ -2,21 +2,26 @@
 
 import dataclasses
 import os
+import socket
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from cpsbs_jax.cli import terminal
 from cpsbs_jax.common.checked import Checked, option
 from cpsbs_jax.data.example import Example
 from cpsbs_jax.data.examples import examples_of
 from cpsbs_jax.data.options import TableOptions
-from cpsbs_jax.data.tables import looks_like_a_table, read_table
+from cpsbs_jax.data.tables import read_table, refuse_a_table
 from cpsbs_jax.engines import loading
 from cpsbs_jax.engines.model import Model
 from cpsbs_jax.text.lines import display_name, read_parallel
+
+_BIND_ADDRESS = "JAX_COORDINATOR_BIND_ADDRESS"
+_NAME_ONE = (
+    f"set {_BIND_ADDRESS}=ADDRESS:PORT, with process 0's own address on the cluster's network"
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,16 +35,13 @@ class InputFlags(Checked):
         """The sources or rows, and for each the lines of the files `beside`. Either may be None."""
         given: list[Any] | None = None
         if self.input and not options.has_fields:
+            if not self.jsonl:
+                refuse_a_table(self.input, options.encoding)
             given, *streams = read_parallel([self.input, *beside], options.encoding, self.jsonl)
-            if looks_like_a_table(self.input) and not self.jsonl:
-                terminal.warn_at_start(
-                    f"{self.input} looks like a table, and is read one input to a line; "
-                    "give --input_field or --template"
-                )
         else:
             streams = read_parallel(list(beside), options.encoding)
         if options.has_fields:
-            given = read_table(self.required(), options.encoding)
+            given = read_table(self.required(), options.encoding, options.named_fields)
             if streams and len(streams[0]) != len(given):
                 counts = f"{len(given)} rows, but {beside[0]} has {len(streams[0])} lines"
                 raise ValueError(f"{display_name(self.required())} has {counts}")
@@ -82,6 +84,9 @@ class ModelFlags(Checked):
     control_tokens: str | None = option(
         None, str, "prefix: text such as </s> in the prefix is a control token; input: anywhere."
     )
+    chat_args: str | None = option(
+        None, str, 'JSON for the chat template, as in {"enable_thinking": false}.'
+    )
     date: str | None = option(
         None, str, "What a chat template prints as the date. By default, when the run began."
     )
@@ -116,23 +121,34 @@ class EngineFlags(ModelFlags):
 
     def join(self) -> None:
         """Joins the other processes, if there are any. Call it before JAX does any work."""
+        if not self.coordinator:
+            if self.num_processes is not None or self.process_id is not None:
+                raise ValueError("--num_processes and --process_id need --coordinator")
+            return
+        # Left to itself, process 0 would listen on every interface.
+        address = os.environ.get(_BIND_ADDRESS)
         if self.coordinator == "auto":
-            jax.distributed.initialize()
-        elif self.coordinator:
-            # Given in full, the cluster needs no detection, which would keep one GPU of a host's.
-            given = None not in (self.num_processes, self.process_id)
-            jax.distributed.initialize(
-                self.coordinator,
-                self.num_processes,
-                self.process_id,
-                cluster_detection_method="deactivate" if given else None,
-                coordinator_bind_address=_bind_address(self.coordinator),
-            )
-        elif self.num_processes is not None or self.process_id is not None:
-            raise ValueError("--num_processes and --process_id need --coordinator")
+            if not address:
+                raise ValueError(f"--coordinator=auto needs the address to listen on; {_NAME_ONE}")
+            return jax.distributed.initialize(coordinator_bind_address=address)
+        if self.process_id == 0 and not address:
+            _check_own_address(self.coordinator)
+        # Given in full, the cluster needs no detection, which would keep one GPU of a host's.
+        given = None not in (self.num_processes, self.process_id)
+        jax.distributed.initialize(
+            self.coordinator,
+            self.num_processes,
+            self.process_id,
+            cluster_detection_method="deactivate" if given else None,
+            coordinator_bind_address=address or self.coordinator,
+        )
 
 
-def _bind_address(coordinator: str) -> str | None:
-    """Loopback stays private. Another name may not be this host's own, as behind NAT."""
-    private = coordinator.startswith(("127.", "localhost:", "[::1]:"))
-    return os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or (coordinator if private else None)
+def _check_own_address(coordinator: str) -> None:
+    """Behind NAT, the name that the others use is no address of this host's."""
+    host = coordinator.rpartition(":")[0].strip("[]")
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        socket.create_server((host, 0), family=family).close()
+    except OSError:
+        raise ValueError(f"this host cannot listen on {host}; {_NAME_ONE}") from None

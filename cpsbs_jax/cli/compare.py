@@ -1,4 +1,4 @@
-"""The paired difference between two outputs of estimate or answers, with two intervals."""
+"""The paired difference between two outputs of estimate, answers or mbr, with two intervals."""
 
 import dataclasses
 
@@ -13,9 +13,10 @@ from cpsbs_jax.tasks.compare import compare
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CompareFlags(FileOptions):
-    a: str | None = option(None, str, "A file from `cpsbs estimate` or `cpsbs answers`.")
+    a: str | None = option(None, str, "A file from `cpsbs estimate`, `answers` or `mbr`.")
     b: str | None = option(None, str, "Another, on the same inputs. The difference is a − b.")
     output: str | None = option(None, str, "A JSON Lines file, or -; without it, a table is shown.")
+    overwrite: bool = option(False, bool, "Replace an output that holds something else.")
 
 
 FLAGS = (CompareFlags,)
@@ -24,7 +25,7 @@ FLAGS = (CompareFlags,)
 def run(own: CompareFlags) -> None:
     if not (own.a and own.b):
         raise ValueError("--a and --b are required")
-    found, notes = compare(own.a, own.b, own.output, own.encoding)
+    found, notes = compare(own.a, own.b, own.output, own.encoding, own.overwrite)
     Display(Comparison, has_rows=not own.output).add(found)
     codes = dict.fromkeys(code for record in found for code in record.warnings)
     for note in [*notes, *(WARNINGS.get(code, code) for code in codes)]:

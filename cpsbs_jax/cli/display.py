@@ -19,7 +19,7 @@ _LAYOUTS = {
     ),
     Answers: ("{:>5} {:>8}  {:<18} {}", "line", "correct", "95% interval", "answers"),
     Comparison: (
-        "{:<12} {:>9} {:>9} {:>10}  {:<20} {:<20} {}",
+        "{:<16} {:>9} {:>9} {:>10}  {:<20} {:<20} {}",
         *("metric", "a", "b", "a - b", "on these inputs", "on others like them", ""),
     ),
     Decision: ("{:>5} {:>9}  {}", "line", "utility", "text"),
@@ -27,7 +27,7 @@ _LAYOUTS = {
 }
 
 
-_MEANS = "{:<12} {:>9}  {:<20} {:<20} {}"
+_MEANS = "{:<16} {:>9}  {:<20} {:<20} {}"
 _MEANS_HEADER = "corpus mean", "estimate", "on these inputs", "on others like them", ""
 
 
@@ -45,10 +45,11 @@ class Display:
             self._header = []
 
     def finish(self, means: list[Estimate], sums_up: bool) -> None:
-        self.add(means if self._means_are_rows else [])
+        self.add([mean for mean in means if mean.group is None] if self._means_are_rows else [])
         # Methods and estimators share a metric's spread over inputs, so the first stands for all.
-        first = {mean.metric: mean for mean in reversed(means)}
-        rows = [row for mean in means if first[mean.metric] is mean for row in _mean_rows(mean)]
+        first = {(mean.metric, mean.group): mean for mean in reversed(means)}
+        shown = (mean for mean in means if first[mean.metric, mean.group] is mean)
+        rows = [row for mean in shown for row in _mean_rows(mean)]
         if rows and sums_up and (not self._means_are_rows or means[0].interval_over_inputs):
             gap = [("",) * 5] if self._has_rows else []
             _show(_MEANS, [*gap, _MEANS_HEADER, *rows])
@@ -86,10 +87,16 @@ def _rows(record: Any) -> Iterator[tuple]:
         yield record.line, _figure(correct.get("estimate")), interval, ", ".join(best)
     elif isinstance(record, Comparison):
         figures = [record.a, record.b, record.difference]
+        cut = record.a_unfinished_mass or 0, record.b_unfinished_mass or 0
         figures += [*_ends(record.interval), *_ends(record.interval_over_inputs)]
         for metric, own in _components(record.metric, figures):
             spans = _span(*own[3:5]), _span(*own[5:])
-            yield metric, *map(_figure, own[:3]), *spans, "biased" * (not record.unbiased)
+            yield (
+                metric,
+                *map(_figure, own[:3]),
+                *spans,
+                _remarks(record, any(cut) and "cut: {:.0%} of a, {:.0%} of b".format(*cut)),
+            )
     else:
         name = "score" if isinstance(record, Rescored) else "expected_utility"
         for entry in record.top or [{name: None, "text": ""}]:
@@ -112,8 +119,13 @@ def _mean_rows(mean: Estimate) -> Iterator[tuple]:
             _figure(own[0]),
             _span(*own[1:3]),
             _span(*own[3:]),
-            "biased" * (not mean.unbiased),
+            _remarks(mean, mean.group is not None and f"group {mean.group}", mean.signature),
         )
+
+
+def _remarks(record: Estimate | Comparison, *others: str | bool | None) -> str:
+    remarks = [not record.unbiased and "biased", *others]
+    return ", ".join(remark for remark in remarks if isinstance(remark, str))
 
 
 def _components(metric: str, figures: list[Any]) -> Iterator[tuple[str, tuple]]:

@@ -2,6 +2,7 @@
 
 from cpsbs_jax.cli.common import EngineFlags, InputFlags, ReferenceFlags
 from cpsbs_jax.cli.watching import watch
+from cpsbs_jax.common.checked import listed
 from cpsbs_jax.tasks.estimate.job import Estimating
 from cpsbs_jax.tasks.estimate.options import EstimateOptions
 from cpsbs_jax.tasks.estimate.plan import Plan
@@ -16,4 +17,7 @@ def run(
     if options.samples is None:
         Plan(options, examples or [])  # a mistake is refused before the model loads
     job = Estimating(engine.model_unless(options.samples, files), examples, options)
-    watch(job, sums_up=options.has_fields or options.budget is not None)
+    watch(
+        job,
+        sums_up=options.has_fields or options.budget is not None or "wer" in listed(options.metric),
+    )

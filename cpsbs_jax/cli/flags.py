@@ -1,5 +1,6 @@
 """absl flags from the fields of option classes, so that each option is declared once."""
 
+import csv
 import dataclasses
 import os
 import re
@@ -20,7 +21,7 @@ _DEFINERS: dict[type, Any] = {
     float: flags.DEFINE_float,
     str: flags.DEFINE_string,
     bool: flags.DEFINE_boolean,
-    list: flags.DEFINE_list,
+    list: flags.DEFINE_multi_string,
     tuple: flags.DEFINE_multi_string,
 }
 
@@ -62,6 +63,11 @@ def parse(groups: Sequence[type[Checked]], arguments: Sequence[str]) -> list[Any
     if stray:
         raise ValueError(f"{stray[0]!r} is not a flag; write --name=value (see --help)")
     found: dict[str, Any] = {name: values[name].value for name in values if values[name].present}
+    for field in fields_of(groups):
+        if field.metadata["kind"] is list and field.name in found:
+            found[field.name] = [
+                item for each in found[field.name] for item in _items(field.name, each)
+            ]
     for name in found.keys() & _ESCAPES.keys():
         found[name] = _unescaped(found[name], _ESCAPES[name])
     # Refused here, before any model loads. A folder is a training run's, or an experiment's.
@@ -73,6 +79,16 @@ def parse(groups: Sequence[type[Checked]], arguments: Sequence[str]) -> list[Any
     else:
         paths.check_outputs([name for name in written if name and os.path.isfile(name)], read)
     return [group.of({n: found[n] for n in group.names() if n in found}) for group in groups]
+
+
+def _items(name: str, text: str) -> list[str]:
+    """A list's items, between commas. One in quotes may hold a comma."""
+    try:
+        items = next(csv.reader([text], strict=True), [])
+    except csv.Error as error:
+        raise ValueError(f"--{name} is no list with commas between its items: {error}") from None
+    # The space with which a choice begins is part of it.
+    return [item.rstrip() if name == "choices" else item.strip() for item in items]
 
 
 def _unescaped(value: str | list[str], escapes: dict[str, str]) -> str | list[str]:
@@ -98,7 +114,7 @@ def _with_values(arguments: Iterator[_Argument], values: flags.FlagValues) -> It
 def _without_overridden(
     arguments: Iterable[_Argument], values: flags.FlagValues
 ) -> list[_Argument]:
-    """A flag overrides the same one in an earlier flag file. Any other lost value is named."""
+    """A flag overrides one in an earlier flag file. Otherwise lists add up, or a loss is named."""
     kept: list[_Argument] = []
     for argument in arguments:
         name = _name_of(argument, values)
@@ -108,8 +124,7 @@ def _without_overridden(
                 continue
             kept.remove(earlier)
             if not overrides and earlier.text != argument.text:
-                advice = "; put commas between several" * ("list" in flag.flag_type())
-                terminal.warn_at_start(f"{argument.text} replaces {earlier.text}{advice}")
+                terminal.warn_at_start(f"{argument.text} replaces {earlier.text}")
         kept.append(argument)
     return kept
 
@@ -140,7 +155,7 @@ def describe(fields: Sequence[dataclasses.Field]) -> str:
         default = (
             ",".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
         )
-        shown = "" if default is None or default is False else f" [{default}]"
+        shown = "" if default is None or default is False or default == "" else f" [{default}]"
         text = field.metadata["description"] + shown
         name = f"  --{field.name}".ljust(23) + " "
         entries.append(textwrap.fill(text, 100, initial_indent=name, subsequent_indent=" " * 24))

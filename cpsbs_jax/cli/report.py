@@ -11,6 +11,7 @@ from cpsbs_jax.records.page.html import report
 class ReportFlags(FileOptions):
     input: str | None = option(None, str, "A command's output; - is standard input.")
     output: str | None = option(None, str, "The HTML file, or -.")
+    overwrite: bool = option(False, bool, "Replace an output that holds something else.")
 
 
 FLAGS = (ReportFlags,)
@@ -19,4 +20,4 @@ FLAGS = (ReportFlags,)
 def run(own: ReportFlags) -> None:
     if not (own.input and own.output):
         raise ValueError("--input and --output are required")
-    report(own.input, own.output, own.encoding)
+    report(own.input, own.output, own.encoding, own.overwrite)

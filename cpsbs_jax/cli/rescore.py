@@ -1,11 +1,14 @@
 """For each input, the sample with the best weighted sum of several models' scores."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 from cpsbs_jax.cli.watching import TextFlags, watch
 from cpsbs_jax.common.checked import option
-from cpsbs_jax.engines.loading import DEFAULT_MODEL, load
+from cpsbs_jax.engines.loading import load
+from cpsbs_jax.engines.model import Model
+from cpsbs_jax.records import paths
 from cpsbs_jax.records.jsonl import notes_of
 from cpsbs_jax.records.saved import Saved
 from cpsbs_jax.records.store import stored_notes
@@ -15,7 +18,7 @@ from cpsbs_jax.tasks.rescore import RescoreOptions, Rescoring, Scorer
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ScorerFlags(RescoreOptions):
     samples: str | None = option(None, str, "The candidates: a file from `cpsbs sample`.")
-    model: str = option(DEFAULT_MODEL, str, "Gives log p(text | source).")
+    model: str | None = option(None, str, "Gives log p(text | source). By default, the sampler's.")
     prefix: str | None = option(None, str, "Its prefix.")
     weight: float = option(1.0, float, "Its weight.")
     chat: bool = option(False, bool, "Wrap each source in its chat template.")
@@ -33,27 +36,50 @@ class ScorerFlags(RescoreOptions):
 
 
 FLAGS = ScorerFlags, TextFlags
+# How the run that sampled loaded its model, where no flag here says otherwise.
+_INHERITED = ("prefix", "chat", "language", "source_language", "control_tokens", "backend")
+_INHERITED_ALONE = ("dtype", "precision", "chat_args")
 
 
 def run(own: ScorerFlags, text: TextFlags) -> None:
     if not own.samples:
         raise ValueError("--samples is required")
     saved = Saved(own.samples, own.encoding)
-    # The sources are read as the run that sampled them read them.
-    sampled = notes_of(own.samples) | stored_notes(own)
-    forward: dict[str, Any] = {name: sampled.get(name) for name in ("date", "audio_folder")}
-    names = "prefix", "chat", "revision", "language", "source_language", "control_tokens"
-    forward |= {name: getattr(own, name) for name in names}
-    forward["chat"] = own.chat or any(saved.of(each)[0].messages for each in saved.examples)
-    terms: list[tuple[str | None, dict[str, Any], float, str]] = [
-        (own.model, forward, own.weight, "forward"),
-        (own.reverse_model, {"prefix": own.reverse_prefix}, own.reverse_weight, "reverse"),
-        (own.language_model, {"prefix": ""}, own.language_weight, "language"),
-    ]
-    backend: dict[str, Any] = {"backend": own.backend, "model_shards": own.model_shards}
-    scorers = [
-        Scorer(load(name, **how, **backend), weight, direction)
-        for name, how, weight, direction in terms
-        if name
-    ]
+    common: dict[str, Any] = {"backend": own.backend, "model_shards": own.model_shards}
+    scorers = []
+    if own.model != "":
+        scorers.append(Scorer(_forward_model(own, own.samples, saved), own.weight))
+    if own.reverse_model:
+        model = load(own.reverse_model, prefix=own.reverse_prefix, **common)
+        scorers.append(Scorer(model, own.reverse_weight, "reverse"))
+    if own.language_model:
+        model = load(own.language_model, prefix="", **common)
+        scorers.append(Scorer(model, own.language_weight, "language"))
     watch(Rescoring(saved, scorers, own), text.text_output)
+
+
+def _forward_model(own: ScorerFlags, samples: str, saved: Saved) -> Model:
+    """The model that drew the samples, as it was loaded then, unless the flags name another."""
+    notes, begun = notes_of(samples), stored_notes(own)
+    sampled = notes.get("settings", {})
+    name = own.model or sampled.get("model")
+    if name is None:
+        raise ValueError(f"--model is required, as no notes beside {samples} name its model")
+    how = {flag: getattr(own, flag) for flag in (*_INHERITED, "revision", "model_shards")}
+    inherits = name == sampled.get("model") and "model" not in begun.get("kept_defaults", {})
+    if inherits:
+        names = [*set(_INHERITED) - own.given, *_INHERITED_ALONE]
+        how |= {flag: sampled[flag] for flag in names if flag in sampled}
+        if not own.revision and not Path(name).expanduser().is_dir():
+            how["revision"] = sampled["revision"]
+    how["chat"] = how["chat"] or any(saved.of(each)[0].messages for each in saved.examples)
+    folder = paths.resolved(samples).parent / notes.get("audio_folder", "")
+    model = load(name, date=(notes | begun).get("date"), audio_folder=str(folder), **how)
+    is_as_sampled = (
+        model.backend != sampled.get("backend") or model.fingerprint == sampled["revision"]
+    )
+    if own.model is None and not own.revision and not is_as_sampled:
+        raise ValueError(
+            f"{name} has changed since it drew {samples}; give --model to use it still"
+        )
+    return model

@@ -18,11 +18,20 @@ from cpsbs_jax.tasks.train.options import TrainOptions
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunFlags(TableOptions, ReferenceFlags):
     output: str | None = option(None, str, "A new folder for the model and its checkpoints.")
-    resume: bool = option(False, bool, "Go on from that folder's checkpoint, up to --steps.")
+    resume: bool = option(False, bool, "Go on from that folder's checkpoint. That is the default.")
     steps: int = option(100, int, "Updates in all.", 1)
     checkpoint_every: int = option(50, int, "Steps between checkpoints.", 1)
     eval_input: str | None = option(None, str, "Held-out sources, scored at each checkpoint.")
     eval_references: Sequence[str] = option((), list, "Their reference files.")
+
+    lacks = (
+        "choices_field",
+        "letters",
+        "gold_as",
+        "regex_field",
+        "json_schema_field",
+        "group_field",
+    )
 
 
 FLAGS = InputFlags, RunFlags, ModelFlags, TrainOptions
@@ -35,7 +44,7 @@ def run(files: InputFlags, own: RunFlags, loading: ModelFlags, options: TrainOpt
     if bool(own.eval_input) != bool(own.eval_references) and not own.references_field:
         raise ValueError("--eval_input and --eval_references go together")
     _check_trainable(loading)
-    folder = TrainFolder(own.output, own.resume)
+    folder = TrainFolder(own.output)
     examples = files.examples(own, loading.chat, own.references) or []
     held_out = None
     if own.eval_input:

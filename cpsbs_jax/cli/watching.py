@@ -11,6 +11,7 @@ from cpsbs_jax.cli.display import Display
 from cpsbs_jax.common.checked import Checked, option
 from cpsbs_jax.records import paths
 from cpsbs_jax.records.kinds import Sample
+from cpsbs_jax.records.store import stored_notes
 from cpsbs_jax.tasks.job import Job, run
 
 
@@ -26,6 +27,11 @@ def watch(job: Job, text_output: str | None = None, sums_up: bool = False) -> No
     output = job.options.output
     if {text_output, output} <= set(paths.STANDARD_OUTPUT):
         raise ValueError("only one of --output and --text_output can be standard output")
+    if text_output and not paths.is_stream(text_output) and not job.options.overwrite:
+        # Only a finished run, given again, can be about to write the same text.
+        is_again = stored_notes(job.options).get("complete")
+        if paths.has_content(paths.resolved(text_output)) and not is_again:
+            raise paths.occupied(text_output)
     has_table = not output and text_output not in paths.STANDARD_OUTPUT
     display = Display(job.kind, has_rows=has_table)
     watcher = _Watcher(display, collects_texts=bool(text_output))
@@ -35,12 +41,12 @@ def watch(job: Job, text_output: str | None = None, sums_up: bool = False) -> No
         watcher.bar.close()
     if jax.process_index():
         return
-    if not (output and paths.is_stream(output)):
+    if not {output, text_output} & set(paths.STANDARD_OUTPUT):
         display.finish(outcome.corpus_means, sums_up)
     for message in outcome.warnings if job.examples else ["the input is empty"]:
         terminal.say(f"warning: {message}")
     if text_output:
-        _write_texts(text_output, watcher.texts)
+        _write_texts(text_output, watcher.texts, job.options.overwrite)
 
 
 class _Watcher:
@@ -66,9 +72,9 @@ class _Watcher:
         self.bar.update(done - self.bar.n)
 
 
-def _write_texts(name: str, texts: dict[int, str]) -> None:
+def _write_texts(name: str, texts: dict[int, str], overwrite: bool) -> None:
     """One plain line for each input, which sacrebleu can score. One with no record is blank."""
     in_order = (texts.get(line, "") for line in range(1, max(texts, default=0) + 1))
     lines = (re.sub("[\t\n-\r\x1c-\x1e\x85\u2028\u2029]", " ", text) for text in in_order)
     shown = map(terminal.printable, lines) if paths.is_stream(name) else lines
-    paths.write_text(name, "".join(f"{line}\n" for line in shown))
+    paths.write_text(name, "".join(f"{line}\n" for line in shown), overwrite)

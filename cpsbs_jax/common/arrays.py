@@ -44,13 +44,14 @@ def to_uniform(bits: Array) -> Array:
     return jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
 
 
-def takes_first(u: Array, first: Array, second: Array) -> Array:
+def takes_first(u: Array, first: Array, second: Array, counts_as_smaller: float = 1.0) -> Array:
     """True with probability first / (first + second), for a uniform u; False if both are zero.
 
-    The smaller share is the one compared with u, as that is where a float has its precision.
+    The smaller share is the one compared with u, as that is where a float has its precision. The
+    first is taken for the smaller up to `counts_as_smaller` times the second.
     """
     point = u * (first + second)
-    return jnp.where(first <= second, point < first, point >= second)
+    return jnp.where(first <= counts_as_smaller * second, point < first, point >= second)
 
 
 def nucleus_floor(mass: Array, share: Array | float) -> Array:

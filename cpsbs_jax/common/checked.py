@@ -18,7 +18,7 @@ def option(
 ) -> Any:
     """A field of this `kind`, within the bounds. None is allowed where it is the default.
 
-    As a flag, a `list` has commas between its items, and a `tuple` is given once for each.
+    As a flag, a `list` has commas between its items, and a `tuple` has none. Both may be repeated.
     """
     bounds = {"at least": least, "above": above, "at most": most}
     bounds = {word: bound for word, bound in bounds.items() if bound is not None}
@@ -38,6 +38,8 @@ class Checked:
 
     # An option, and those that may not be given with it.
     excludes: ClassVar[dict[str, tuple[str, ...]]] = {}
+    # Fields of a base class that are no options here.
+    lacks: ClassVar[tuple[str, ...]] = ()
     # The names that the user gave to `of`. The others have their defaults.
     given: frozenset[str] = dataclasses.field(default=frozenset(), repr=False)
 
@@ -75,7 +77,8 @@ class Checked:
 
     @classmethod
     def fields(cls) -> list[dataclasses.Field]:
-        return [field for field in dataclasses.fields(cls) if "kind" in field.metadata]
+        options = (field for field in dataclasses.fields(cls) if "kind" in field.metadata)
+        return [field for field in options if field.name not in cls.lacks]
 
     @classmethod
     def names(cls) -> tuple[str, ...]:

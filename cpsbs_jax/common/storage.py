@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,22 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 
-def write_whole(path: Path, text: str) -> None:
-    """Replaces a file in one step, so that a reader finds the old one or the new."""
+def write_whole(path: Path, text: str, like: Path | None = None) -> None:
+    """Replaces a file in one step, so that a reader finds the old one or the new.
+
+    It is as private as it was, or as the file that it is `like`.
+    """
     temporary = path.with_name(f".{path.name}.tmp")
+    create_like(temporary, like or path)
     temporary.write_text(text, encoding="utf-8")
     temporary.replace(path)
+
+
+def create_like(path: Path, other: Path) -> None:
+    """Makes sure that a file exists, with the permissions of `other` if that does."""
+    path.touch()
+    if other != path and other.exists():
+        shutil.copymode(other, path)
 
 
 def whole_lines(path: Path) -> Iterator[bytes]:

@@ -7,11 +7,15 @@ from cpsbs_jax.common.arrays import takes_first, uniform
 from cpsbs_jax.common.hardware import tuning
 from cpsbs_jax.cps import tree
 
+# Parents of equal weight have equal fractions, and rounding must not decide which is the smaller.
+_NEARLY_EQUAL = 1.0137
+
 
 def _first_gets_one(u: Array, first: Array, second: Array) -> Array:
     """Of two fractions that share one place, whether the first gets it, keeping both means."""
     over = first + second >= 1
-    return takes_first(u, jnp.where(over, 1 - second, first), jnp.where(over, 1 - first, second))
+    first, second = jnp.where(over, 1 - second, first), jnp.where(over, 1 - first, second)
+    return takes_first(u, first, second, counts_as_smaller=_NEARLY_EQUAL)
 
 
 def round_in_order(key: Array, expected: Array) -> Array:

@@ -10,6 +10,9 @@ from cpsbs_jax.cps.pivotal import round_in_order
 
 # 2³² over the golden ratio: any run of its multiples is spread evenly around 2³².
 _GOLDEN = 0x9E3779B9
+# A group's fractions sum to less than this when its largest unit is sure, or rounds to it, and the
+# others are all but impossible. Its chance of a small unit is then slight, whichever way it rounded.
+_SLIGHT = 0.0137
 
 
 def round_by_group(key: Array, expected: Array, group: Array, label: Array, groups: int) -> Array:
@@ -35,7 +38,7 @@ def round_by_group(key: Array, expected: Array, group: Array, label: Array, grou
     total = end[last]
     spare = total % 1
     rounded_up = round_in_order(total_key, spare) > 0
-    v = _offsets(offset_key, start[last] / jnp.where(total > 0, total, 1), label[last])
+    v = _offsets(offset_key, start[last] / jnp.where(total > _SLIGHT, total, 1), label[last])
     # u < spare is what gives a group its extra point.
     u = jnp.where(rounded_up, v * spare, spare + v * (1 - spare))[group]
 
@@ -48,7 +51,7 @@ def round_by_group(key: Array, expected: Array, group: Array, label: Array, grou
 def _offsets(key: Array, chance: Array, label: Array) -> Array:
     """Uniforms [G], with close to the expected number below their `chance` [G] of a small unit."""
     below_key, shift_key = jax.random.split(key)
-    order = jnp.lexsort((chance, label))
+    order = jnp.lexsort((jnp.clip(chance, _SLIGHT, 1 - _SLIGHT), label))  # rounding orders none
     chance = chance[order]
     below = round_in_order(below_key, jnp.append(chance, -chance.sum() % 1))[:-1] > 0
     turn = jnp.where(below, jnp.cumsum(below), jnp.cumsum(~below)).astype(jnp.uint32)

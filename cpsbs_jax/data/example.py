@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from cpsbs_jax.data.choices import Choices
 from cpsbs_jax.text.chat import Message
 
 # Text, chat messages, token ids that are taken as they are, or the path of an audio file.
@@ -29,6 +30,9 @@ class Example:
     row: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # every column of its table
     form: Form | None = None  # its own constraint
     text: str = ""  # the question as records and metrics show it, once that is known
+    choices: Choices | None = None  # its own options; the references are then their labels
+    group: str | None = None
+    in_thought: bool = False  # whether the prompt opens a thought, which the output has to close
 
     @property
     def golds(self) -> list[str]:

@@ -1,18 +1,19 @@
 """Examples from plain sources, or from a table's rows."""
 
+import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from cpsbs_jax.common.checked import listed
-from cpsbs_jax.data import fields
-from cpsbs_jax.data.example import Example, Source
+from cpsbs_jax.data.choices import Choices, gold_labels
+from cpsbs_jax.data.example import Example, Form, Source
 from cpsbs_jax.data.fields import Fields
 from cpsbs_jax.data.options import Table, TableOptions
 from cpsbs_jax.data.prompts import introduced
 from cpsbs_jax.data.tables import read_table
-from cpsbs_jax.text.chat import as_messages
+from cpsbs_jax.text.chat import Message, as_messages
 from cpsbs_jax.text.lines import check_segment
 
 Sources = Sequence[Source] | Table
@@ -36,15 +37,19 @@ def examples_of(
     examples = _of_table(sources, options, "row") if options.has_fields else _of_list(sources)
     if references is not None:
         examples = _with_references(examples, references)
+    examples = _with_gold_labels(examples, options, "row")
     has_messages = [as_messages(each.question, f"line {each.line}") for each in examples]
     shots, chat = _shots(options), chat or any(has_messages)
     if options.system is None and not shots:
         return examples
     system = options.system and check_segment(options.system, "system")
-    return [
-        replace(each, prompt=introduced(each.question or "", system, shots, chat))
-        for each in examples
-    ]
+
+    def with_prompt(example: Example) -> Example:
+        # A shot that asks the same question would give the answer away.
+        others = [shot for shot in shots if shot.question != example.question]
+        return replace(example, prompt=introduced(example.question or "", system, others, chat))
+
+    return list(map(with_prompt, examples))
 
 
 def _of_list(sources: Any) -> list[Example]:
@@ -52,29 +57,95 @@ def _of_list(sources: Any) -> list[Example]:
         raise ValueError("expected a list of strings, not one string")
     if hasattr(sources, "columns") or any(isinstance(each, Mapping) for each in sources):
         raise ValueError("the inputs are a table, so input_field or template is needed")
-    return [Example(line, source, source) for line, source in enumerate(sources, 1)]
+    return [
+        Example(line, source, source, text=source if isinstance(source, str) else "")
+        for line, source in enumerate(sources, 1)
+    ]
 
 
 def _of_table(table: Any, options: TableOptions, what: str) -> list[Example]:
     if isinstance(table, str | Mapping) or not isinstance(table, Iterable):
         raise ValueError(f"a table is a list of dicts or a DataFrame, not a {type(table).__name__}")
-    if (options.input_field is None) == (options.template is None):
+    if options.input_field is not None and options.template is not None:
         raise ValueError("a table needs one of input_field and template")
-    if options.template is not None:
-        fields.parts(options.template)  # a mistake is refused for an empty table too
     is_frame = hasattr(table, "to_dict") and hasattr(table, "iloc")
     rows = table.to_dict("records") if is_frame else table  # type: ignore[attr-defined]
     return [_of_row(n, Fields(row, f"{what} {n}"), options) for n, row in enumerate(rows, 1)]
 
 
 def _of_row(line: int, row: Fields, options: TableOptions) -> Example:
-    template, answer_fields = options.template, options.references_field
-    question = row.input(str(options.input_field)) if template is None else row.filled(template)
-    references = None
-    if answer_fields:
-        references = [answer for name in listed(answer_fields) for answer in row.answers(name)]
-    own_id = row.id(options.id_field) if options.id_field else None
-    return Example(line, question, question, _checked(line, references), own_id, row.whole)
+    names = listed(options.references_field or ())
+    references = [answer for name in names for answer in row.items(name)] if names else None
+    example = Example(line, references=_checked(line, references), row=row.whole)
+    # Beside saved samples a table needs no question.
+    has_question = options.input_field is not None or options.template is not None
+    is_blank = row.is_blank() or (
+        options.template and options.input_fields and row.is_blank(options.input_fields)
+    )
+    if options.id_field and not row.is_blank():
+        example = replace(example, id=row.id(options.id_field))
+    if is_blank or (options.input_field and row.input(options.input_field) == ""):
+        return replace(example, prompt="", question="") if has_question else example
+    choices = _choices(row, options)
+    question: str | list[Message] | None = None
+    if options.template is not None:
+        lists_them = choices and "{choices}" in options.template
+        question = row.filled(
+            options.template, {"choices": choices.listing} if choices and lists_them else {}
+        )
+    elif options.input_field is not None:
+        question = row.input(options.input_field)
+    return replace(
+        example,
+        prompt=question,
+        question=question,
+        text=question[-1].get("content", "") if isinstance(question, list) else question or "",
+        choices=choices,
+        form=_form(row, options),
+        group=options.group_field and ", ".join(row.items(options.group_field)),
+    )
+
+
+def _choices(row: Fields, options: TableOptions) -> Choices | None:
+    if not options.choices_field:
+        return None
+    names = listed(options.choices_field)
+    if len(names) == 1:
+        texts = row.items(names[0])
+    else:  # each field is one option, even if it looks like a list
+        texts = ["" if row.is_blank([name]) else row.text(name) for name in names]
+    choices = Choices(
+        tuple(check_segment(own, row.where).strip() for own in texts), options.letters
+    )
+    if sum(map(bool, choices.texts)) < 2:
+        raise ValueError(f'{row.where} has fewer than two options; write a list as ["a", "b"]')
+    return choices
+
+
+def _form(row: Fields, options: TableOptions) -> Form | None:
+    name = options.regex_field or options.json_schema_field
+    if name is None:
+        return None
+    if row.is_blank([name]):
+        raise ValueError(f"{row.where} has nothing in {name!r}, and every row needs its constraint")
+    if options.regex_field:
+        return Form("regex", row.text(name))
+    schema = row.value(name)
+    return Form("json_schema", str(schema) if isinstance(schema, str) else json.dumps(schema))
+
+
+def _with_gold_labels(examples: list[Example], options: TableOptions, what: str) -> list[Example]:
+    """Each gold answer becomes the label of the option that it names."""
+    golds = [
+        (f"{what} {e.line}", e.choices, gold) for e in examples if e.choices for gold in e.golds
+    ]
+    labels = iter(gold_labels(golds, options.gold_as))
+    return [
+        replace(each, references=[next(labels) for _ in each.golds])
+        if each.choices and each.golds
+        else each
+        for each in examples
+    ]
 
 
 def _with_references(examples: list[Example], references: References) -> list[Example]:
@@ -97,9 +168,13 @@ def _shots(options: TableOptions) -> list[Example]:
         return []
     if not options.references_field:
         raise ValueError("shots needs references_field, and input_field or template")
+    options = replace(
+        options, id_field=None, group_field=None, regex_field=None, json_schema_field=None
+    )
     if isinstance(table, str | os.PathLike):
-        table = read_table(os.fspath(table), options.encoding)
-    shots = _of_table(table, replace(options, id_field=None), "shots, row")
+        table = read_table(os.fspath(table), options.encoding, options.named_fields)
+    shots = _with_gold_labels(_of_table(table, options, "shots, row"), options, "shots, row")
+    shots = [shot for shot in shots if shot.question]
     for shot in (shot for shot in shots if not shot.golds):
         raise ValueError(f"shots, row {shot.line}, has no answer")
     return shots

@@ -5,7 +5,9 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
-from cpsbs_jax.common.checked import Checked, option
+from cpsbs_jax.common.checked import Checked, listed, option
+from cpsbs_jax.data.choices import READINGS
+from cpsbs_jax.data.fields import parts
 
 
 class DataFrame(Protocol):
@@ -30,12 +32,43 @@ class TableOptions(FileOptions):
         None, list, "The fields with gold answers: each a text, a number or a list."
     )
     id_field: str | None = option(None, str, "The field that records carry as id.")
+    choices_field: str | Sequence[str] | None = option(
+        None, list, "Each row's own options: one field with a list, or several fields."
+    )
+    letters: bool = option(False, bool, "The model answers with an option's letter.")
+    gold_as: str | None = option(
+        None, str, "How gold answers name an option, if that is unclear: text, letter or index."
+    )
+    regex_field: str | None = option(None, str, "The field with each row's own --regex.")
+    json_schema_field: str | None = option(None, str, "The field with each row's own schema.")
+    group_field: str | None = option(None, str, "Also give corpus means for each of its values.")
     system: str | None = option(None, str, "A system message.")
     shots: str | os.PathLike[str] | Table | None = option(
         None, str, "A table of examples to put first, with the same fields."
     )
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.letters or self.gold_as) and not self.choices_field:
+            raise ValueError("letters and gold_as go with choices_field")
+        if self.gold_as not in (None, *READINGS):
+            raise ValueError(f"gold_as must be one of {', '.join(READINGS)}; got {self.gold_as!r}")
+        if sum(map(bool, (self.choices_field, self.regex_field, self.json_schema_field))) > 1:
+            raise ValueError("give only one of choices_field, regex_field and json_schema_field")
+
+    @property
+    def input_fields(self) -> list[str]:
+        """Those that make the question. With options, {choices} lists them and is no field."""
+        if self.template is None:
+            return [] if self.input_field is None else [self.input_field]
+        named = [field for _, field in parts(self.template) if field is not None]
+        return [field for field in named if field != "choices" or not self.choices_field]
+
+    @property
+    def named_fields(self) -> list[str]:
+        others = (getattr(self, name) for name in TableOptions.names() if name.endswith("_field"))
+        return [*self.input_fields, *(field for own in others if own for field in listed(own))]
+
     @property
     def has_fields(self) -> bool:
-        names = "input_field", "template", "references_field", "id_field"
-        return any(getattr(self, name) is not None for name in names)
+        return bool(self.named_fields)

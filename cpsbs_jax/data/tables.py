@@ -1,49 +1,31 @@
-"""Reads a table as a list of rows: JSON, JSON Lines, or CSV and TSV as spreadsheets save them."""
+"""Reads a table as a list of rows: Parquet, JSON, JSON Lines, CSV or TSV."""
 
-import ast
-import csv
 import io
 import json
-import re
-from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from cpsbs_jax.text.lines import display_name, read_text
+from cpsbs_jax.data.delimited import read_delimited
+from cpsbs_jax.text.lines import as_text, display_name, read_bytes
 
 Row = dict[str, Any]
 
-_DELIMITERS = ",;\t"
 _DELIMITED = (".csv", ".tsv")
-# With one column there is no delimiter, so a comma in a cell is text.
-_NO_DELIMITER = "\x1f"
+_PARQUET = b"PAR1"
 
 
-class Cell(str):
-    """The text of a CSV cell, which may spell a list."""
-
-    def as_list(self) -> list[Any] | None:
-        """What json.dumps or pandas wrote for a list, such as ["a", "b"] or ['a', 'b']."""
-        if not self.strip().startswith("["):
-            return None
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                found = parse(self.strip())
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
-            if isinstance(found, list):
-                return found
-        return None
-
-
-def read_table(path: str, encoding: str = "utf-8") -> list[Row]:
-    text, name = read_text(path, encoding), display_name(path)
-    suffix = Path(path).suffix.lower()
+def read_table(path: str, encoding: str = "utf-8", wanted: Collection[str] = ()) -> list[Row]:
+    """`wanted` names fields that the table must have."""
+    data, name, suffix = read_bytes(path), display_name(path), Path(path).suffix.lower()
+    if suffix == ".parquet" or (data.startswith(_PARQUET) and data.endswith(_PARQUET)):
+        return _parquet(data, name)
+    text = as_text(data, name, encoding)
     is_json = suffix in (".json", ".jsonl") or text.lstrip().startswith(("[", "{"))
     if suffix in _DELIMITED or not is_json:
-        return _delimited(text, name)
+        return read_delimited(text, name, suffix == ".tsv", wanted)
     rows = _json_values(text, name)
-    if len(rows) == 1 and (isinstance(rows[0], list) or suffix == ".json"):
+    if len(rows) == 1 and (isinstance(rows[0], list) or suffix != ".jsonl"):
         rows = _rows_of_document(rows[0])
     for number, row in enumerate(rows, 1):
         if not isinstance(row, dict):
@@ -51,8 +33,23 @@ def read_table(path: str, encoding: str = "utf-8") -> list[Row]:
     return rows
 
 
-def looks_like_a_table(path: str) -> bool:
-    return Path(path).suffix.lower() in (*_DELIMITED, ".json")
+def refuse_a_table(path: str, encoding: str) -> None:
+    """For a file that would be read one input to a line: its header and answers are no prompts."""
+    if Path(path).suffix.lower() in (*_DELIMITED, ".json", ".parquet"):
+        columns = [name[:40] for row in read_table(path, encoding)[:1] for name in row]
+        raise ValueError(
+            f"{path} is a table, with the columns {', '.join(columns[:20])}; give --input_field "
+            "or --template, or name it .txt if it has one input to a line"
+        )
+
+
+def _parquet(data: bytes, name: str) -> list[Row]:
+    import pyarrow.parquet  # slow to import, and seldom needed
+
+    try:
+        return pyarrow.parquet.ParquetFile(io.BytesIO(data)).read().to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise ValueError(f"{name} is no whole Parquet file: {error}") from None
 
 
 def _json_values(text: str, name: str) -> list[Any]:
@@ -72,46 +69,16 @@ def _json_values(text: str, name: str) -> list[Any]:
 
 
 def _rows_of_document(document: Any) -> list[Any]:
-    """A list of rows, perhaps under one key, as in {"data": [...]}."""
-    if isinstance(document, list):
-        return document
-    lists = [v for v in document.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-    is_wrapper = len(lists) == 1 and "role" not in lists[0][0]
-    return lists[0] if is_wrapper else [document]
-
-
-def _delimited(text: str, name: str) -> list[Row]:
-    # Excel may name the delimiter in a line above the header.
-    text = re.sub(r"\Asep=[,;\t](?=[\r\n])", "", text).lstrip("\r\n")
-    header = text.replace("\r", "\n").partition("\n")[0]
-    try:
-        delimiter = csv.Sniffer().sniff(header, _DELIMITERS).delimiter
-    except csv.Error:
-        delimiter = _NO_DELIMITER
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # we have a limit of our own
-    reader = csv.reader(
-        io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True, strict=True
-    )
-    table: list[list[str]] = []
-    try:
-        table.extend(cells for cells in reader if len(cells) > 1 or "".join(cells).strip())
-    except csv.Error as error:
-        raise ValueError(
-            f"{name}, row {len(table)}, has a stray or unclosed quote: {error}"
-        ) from None
-    # Spreadsheets save rows that were once used.
-    while table and not "".join(table[-1]).strip():
-        table.pop()
-    fields = [field.strip() for field in table[0]] if table else []
-    for field, count in Counter(fields).items():
-        if field and count > 1:
-            raise ValueError(f"{name} has {count} columns named {field!r}")
-    for number, cells in enumerate(table[1:], 1):
-        if len(cells) != len(fields):
-            raise ValueError(
-                f"{name}, row {number}, has {len(cells)} cells, and the header has {len(fields)}"
-            )
-    # Blanks at a cell's ends are not seen, and some tokenizers count them.
-    return [
-        {f: Cell(c.strip(" \t")) for f, c in zip(fields, row, strict=True)} for row in table[1:]
-    ]
+    """A list of rows, perhaps under one key, as in {"data": [...]}; or a list for each column."""
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document]
+    columns = list(document.values())
+    lists = [v for v in columns if isinstance(v, list) and v and isinstance(v[0], dict)]
+    if any("role" in each[0] for each in lists):
+        return [document]  # one row, with a chat
+    if columns and all(isinstance(own, dict) and all(map(str.isdecimal, own)) for own in columns):
+        columns = [list(own.values()) for own in columns]  # as pandas writes them
+    is_even = all(isinstance(own, list) and len(own) == len(columns[0]) for own in columns)
+    if is_even and len(lists) < len(columns):
+        return [dict(zip(document, row, strict=True)) for row in zip(*columns, strict=True)]
+    return lists[0] if len(lists) == 1 else [document]

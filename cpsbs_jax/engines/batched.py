@@ -7,8 +7,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from cpsbs_jax.common import programs
 from cpsbs_jax.data.example import Example, Form
-from cpsbs_jax.engines import programs
 from cpsbs_jax.engines.inputs import Inputs
 from cpsbs_jax.engines.memory import Batch
 from cpsbs_jax.engines.outputs import Outputs
@@ -82,8 +82,10 @@ class BatchedSampler(abc.ABC):
                 )
             found[part.line][part.first] = beams
             width = max(width, beams.tokens.shape[-1])
-        model, stops, offered = self.inputs.model, self.options.stops, self.strategy.error_bars
-        return {n: Outputs(model, stops, _joined(own, width), offered) for n, own in found.items()}
+        return {
+            line: Outputs(self.inputs.model, self.options, _joined(parts, width), self.strategy)
+            for line, parts in found.items()
+        }
 
     def _under_each_target(
         self, requests: Sequence[Request], stream: int

@@ -6,6 +6,7 @@ from cpsbs_jax.engines.flax.model import FlaxModel
 from cpsbs_jax.engines.flax.sampler import FlaxSampler
 from cpsbs_jax.engines.flax.scorer import FlaxScorer
 from cpsbs_jax.engines.inputs import Inputs
+from cpsbs_jax.engines.listed import ListedSampler
 from cpsbs_jax.engines.model import Model, Pair
 from cpsbs_jax.engines.options import TargetOptions
 from cpsbs_jax.engines.protocol import PairScorer, Sampler
@@ -17,6 +18,8 @@ def sampler_for(
     inputs: Inputs, strategy: Strategy, runs: int, per_token: PerToken | None = None
 ) -> Sampler:
     """For requests of about `runs` runs. What cannot fit in the memory is refused here."""
+    if any(example.choices for example in inputs.examples):
+        return ListedSampler(inputs, strategy, scorer_for)
     if isinstance(inputs.model, FlaxModel):
         return FlaxSampler(inputs, strategy, runs, per_token)
     from cpsbs_jax.engines.torch.sampler import TorchSampler  # PyTorch is optional

@@ -2,6 +2,8 @@
 
 import dataclasses
 import datetime
+import json
+from collections.abc import Mapping
 from typing import Literal, TypedDict
 
 ControlTokens = Literal["prefix", "input"]
@@ -13,6 +15,7 @@ class InputFormatKeywords(TypedDict, total=False):
     control_tokens: ControlTokens | None
     date: str | None
     audio_folder: str | None
+    chat_args: str | Mapping[str, object] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +23,7 @@ class InputFormat:
     control_tokens: ControlTokens | None = None
     date: str = ""
     audio_folder: str = ""
+    chat_args: Mapping[str, object] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.control_tokens not in (None, "prefix", "input"):
@@ -40,6 +44,12 @@ class InputFormat:
     def of(cls, given: InputFormatKeywords) -> "InputFormat":
         for name in given.keys() - InputFormatKeywords.__annotations__.keys():
             raise TypeError(f"there is no option {name} here")
-        return cls(
-            given.get("control_tokens"), given.get("date") or "", given.get("audio_folder") or ""
-        )
+        arguments = given.get("chat_args") or {}
+        try:
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"chat_args is not JSON: {error}") from None
+        if not isinstance(arguments, Mapping):
+            raise ValueError('chat_args must be an object, as in {"enable_thinking": false}')
+        folder = given.get("audio_folder") or ""
+        return cls(given.get("control_tokens"), given.get("date") or "", folder, dict(arguments))

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from cpsbs_jax.common.line_warnings import LineWarnings
 from cpsbs_jax.data.example import Source
 from cpsbs_jax.engines.model import Encoded, Model
-from cpsbs_jax.engines.options import DecodeOptions
 from cpsbs_jax.text.chat import as_messages
 from cpsbs_jax.text.scripts import is_unspaced
 
@@ -35,10 +34,10 @@ class InputWarnings(LineWarnings):
         if not isinstance(target, str):
             return
         self._lacking(line, "a target", target, ids)
-        if self._model.continues_prompt and not self._model.chat and isinstance(source, str):
+        if self._model.is_base and isinstance(source, str):
             before, after = source[-1:], target[:1]
             ends_word = before.isalnum() or (before and before in ".,:;?!")
-            if ends_word and after.isalnum() and not is_unspaced([before, after]):
+            if ends_word and after.isalnum() and not is_unspaced(before + after):
                 joined = source.split()[-1][-20:] + target.split()[0][:20]
                 advice = "begin the target with one if that is not meant"
                 self.add(
@@ -54,16 +53,6 @@ class InputWarnings(LineWarnings):
                 f"{what} has {lacked[:40]!r}, which the vocabulary lacks, so it reads as unknown"
             )
             self.add(line, message, what)
-
-
-def choice_warnings(model: Model, sources: Sequence[Source], options: DecodeOptions) -> list[str]:
-    """A model that continues a prompt writes a space first, which a choice has to allow."""
-    if not options.choices or model.chat or not model.continues_prompt:
-        return []
-    ends_in_word = any(isinstance(source, str) and source[-1:].strip() for source in sources)
-    if not ends_in_word or any(choice[:1].isspace() for choice in options.choices):
-        return []
-    return ["no choice begins with a space, so each is joined to its prompt; a regex can allow one"]
 
 
 def source_warnings(

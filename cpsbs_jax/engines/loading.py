@@ -1,5 +1,6 @@
 """From a name to a model, on whichever back end can run it."""
 
+import contextlib
 import dataclasses
 import importlib.util
 import os
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, Unpack
 from cpsbs_jax.engines.flax import loading as flax_loading
 from cpsbs_jax.engines.flax.model import FlaxModel
 from cpsbs_jax.engines.input_format import InputFormat, InputFormatKeywords
-from cpsbs_jax.engines.model import Model
+from cpsbs_jax.engines.model import INSTALL, Model
 from cpsbs_jax.models.checkpoint import Checkpoint
 from cpsbs_jax.models.stored import Unsupported
 from cpsbs_jax.text.lines import check_segment
@@ -19,8 +20,11 @@ if TYPE_CHECKING:
 DEFAULT_MODEL = "google-t5/t5-small"
 DEFAULT_PREFIX = "translate English to French: "
 BACKENDS = ("auto", "flax", "transformers")
-INSTALL = "in a clone of the project, run: pip install '.[transformers]'"
 USE_FROM_TRANSFORMERS = "for a PyTorch model, use cpsbs_jax.from_transformers(model, tokenizer)"
+
+# JAX takes three quarters of a GPU's memory when it starts, and a PyTorch model may come later.
+if importlib.util.find_spec("torch"):
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def load(
@@ -53,7 +57,8 @@ def load(
         model_shards: Splits a Flax model's weights and cache over this many devices.
         **input_format: `control_tokens="prefix"` lets text such as </s> in the prefix be a control
             token, and `"input"` in the inputs too. `date` is what a chat template prints as the
-            date, in ISO form; by default, now. Paths of audio files are relative to `audio_folder`.
+            date, in ISO form; by default, now. Paths of audio files are relative to
+            `audio_folder`. `chat_args` are passed to the chat template.
     """
     if not isinstance(name, str | os.PathLike):
         raise ValueError(f"load takes a name or a folder; {USE_FROM_TRANSFORMERS}")
@@ -102,8 +107,13 @@ def load(
         raise ValueError("precision is for the flax back end; PyTorch has settings of its own")
     from cpsbs_jax.engines.torch import loading
 
-    module, tokenizer = loading.read(checkpoint, dtype)
-    model = loading.wrap(module, tokenizer, prefix, chat, how, language, source_language)
+    module, given = loading.read(checkpoint, dtype)
+    model = loading.wrap(module, given, prefix, chat, how, language, source_language)
+    with contextlib.suppress(Unsupported):
+        # transformers rebuilds some tokenizers from their class, and they then read otherwise.
+        checkpoint.check_supported()
+        tokenizer = flax_loading.read_tokenizer(checkpoint, source_language)
+        model = dataclasses.replace(model, tokenizer=tokenizer)
     return dataclasses.replace(model, checkpoint=checkpoint, loaded_with=arguments)
 
 

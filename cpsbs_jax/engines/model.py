@@ -18,6 +18,7 @@ from cpsbs_jax.engines.options import MAX_TOKENS
 from cpsbs_jax.models.checkpoint import Checkpoint
 from cpsbs_jax.models.transformer import Prompt
 from cpsbs_jax.strategies.length_model import LengthModel
+from cpsbs_jax.text import thoughts
 from cpsbs_jax.text.chat import Message, as_messages
 from cpsbs_jax.text.lines import check_segment
 from cpsbs_jax.text.tokenizer import Tokenizer
@@ -27,6 +28,7 @@ from cpsbs_jax.types import Decoder, PyTree
 Encoded = Sized
 Pair = tuple[Encoded, list[int]]  # a source, and the ids of a target
 
+INSTALL = "in a clone of the project, run: pip install '.[transformers]'"
 _ANSWER = "Answer\U000f0001"  # stands for an answer, to see what a chat template puts around one
 
 
@@ -68,21 +70,32 @@ class Model(abc.ABC):
     def check_coverage(self) -> None:
         """Refuses the coverage penalty, if this model cannot give one."""
 
+    @property
+    def is_base(self) -> bool:
+        """Whether it just goes on from the prompt's own text, with no turn of its own to end."""
+        return self.continues_prompt and not self.chat
+
     def prompts(self, sources: Sequence[Source]) -> Prompt:
         """The sources, after the prefix, as one padded batch [B, S] for `decode`."""
         raise ValueError(f"the functional layer needs the flax back end, not {self.backend}")
 
     def for_sources(self, sources: Sequence[Source]) -> Self:
         """The same model. If any source is a chat, it puts all through the chat template."""
-        if self.chat or not any(map(as_messages, sources)):
-            return self
-        return dataclasses.replace(self, chat=True)
+        chats = self.chat or any(map(as_messages, sources))
+        if self.input_format.chat_args and not chats:
+            raise ValueError("chat_args goes with chat")
+        self.tokenizer.template.check_arguments(self.input_format.chat_args)
+        return self if chats == self.chat else dataclasses.replace(self, chat=True)
 
     @property
     def settings(self) -> dict[str, Any]:
         """All about it that decides a result."""
         found = {"prefix": self.prefix, "backend": self.backend, "revision": self.fingerprint}
-        own = {"chat": self.chat, "control_tokens": self.input_format.control_tokens}
+        own: dict[str, Any] = {
+            "chat": self.chat,
+            "control_tokens": self.input_format.control_tokens,
+        }
+        own["chat_args"] = self.input_format.chat_args or None
         return own | dict(self.loaded_with) | found
 
     @property
@@ -165,7 +178,10 @@ class Model(abc.ABC):
     def encode_target(self, target: str, end_token: bool = True) -> list[int]:
         """The ids with which the model would write `target`."""
         opening, end = self._turn if self.chat else ("", None)
-        if self.continues_prompt:
+        if self.continues_prompt and opening.strip():  # such as an empty thought
+            opening = "" if thoughts.CLOSE in target else opening
+            ids = self.tokenizer.encode_around(lambda text: opening + text, [target])
+        elif self.continues_prompt:
             ids = self.tokenizer.encode_continuation(opening + target.removeprefix(opening))
         else:
             ids = self.tokenizer.pieces.encode_output(target)
@@ -177,7 +193,7 @@ class Model(abc.ABC):
         ids = as_ids(target)
         if ids is None:
             text = check_segment(target, f"target {line}")
-            if self.continues_prompt and not self.chat and isinstance(source, str):
+            if self.is_base and isinstance(source, str):
                 kept = source.rstrip(" ") or source
                 source, text = kept, source[len(kept) :] + text
             ids = self.encode_target(text, end_token)
@@ -226,15 +242,16 @@ class Model(abc.ABC):
 
     def _render(self, messages: list[Message], opens: bool = True) -> str:
         date = datetime.datetime.fromisoformat(self.input_format.date)
-        return self.tokenizer.template.render(messages, date, opens)
+        return self.tokenizer.template.render(messages, date, self.input_format.chat_args, opens)
 
     @functools.cached_property
     def _turn(self) -> tuple[str, int | None]:
-        """The space that the chat template puts before an answer, and the token that ends one."""
+        """The text that the chat template puts before an answer, and the token that ends one."""
         asked = [{"role": "user", "content": "?"}]
         answered = self._render([*asked, {"role": "assistant", "content": _ANSWER}], opens=False)
         before, found, after = answered.partition(_ANSWER)
-        opening = " " if found and before == self._render(asked) + " " else ""
+        prompt = self._render(asked)
+        opening = before.removeprefix(prompt) if found and before.startswith(prompt) else ""
         end = self.tokenizer.first_control(after)
         return opening, None if end is None else self.tokenizer.pieces.controls[end]
 

@@ -13,7 +13,7 @@ from cpsbs_jax.strategies.options import MethodOptions
 from cpsbs_jax.targets.constraints import schema
 from cpsbs_jax.targets.target import Potential
 
-MAX_TOKENS = 32_768
+DEFAULT_LIMIT, MAX_TOKENS = 256, 32_768
 CONSTRAINTS = ("regex", "choices", "json_schema", "potential")
 
 
@@ -40,7 +40,15 @@ class TargetOptions(BatchOptions):
 class DecodeOptions(MethodOptions, TargetOptions):
     """How to decode. An option that is None is off."""
 
-    max_new_tokens: int = option(256, int, "A sequence is cut here, and flagged.", 1, MAX_TOKENS)
+    max_new_tokens: int = option(
+        DEFAULT_LIMIT, int, "A sequence is cut here, and flagged.", 1, MAX_TOKENS
+    )
+    # None where the limit is our own, so that nobody has said what a cut output is worth.
+    cut: str | None = option(
+        None,
+        str,
+        "What an output that --max_new_tokens cut counts as: text (the default), or wrong.",
+    )
     seed: int = option(0, int, "With the line and the repeat, fixes a run.", 0, 2**32 - 1)
     stop: str | Sequence[str] | None = option(
         None, tuple, "A sequence also ends on writing this text. May be repeated."
@@ -59,6 +67,10 @@ class DecodeOptions(MethodOptions, TargetOptions):
         patterns = [name for name in CONSTRAINTS[:3] if getattr(self, name) is not None]
         if len(patterns) > 1:
             raise ValueError(f"give one of {' and '.join(patterns)}, not both")
+        if self.cut not in (None, "text", "wrong"):
+            raise ValueError(f"cut must be text or wrong; got {self.cut!r}")
+        if self.cut is None and "max_new_tokens" in self.given:
+            object.__setattr__(self, "cut", "text")
         if not all(isinstance(stop, str) for stop in self.stops):
             raise ValueError(f"stop must be a string or a list of strings; got {self.stop!r}")
         # One spelling, so that a run from Python and one from the command have the same notes.
@@ -84,7 +96,10 @@ class DecodeOptions(MethodOptions, TargetOptions):
     def constraint_on(self, example: Example) -> str | None:
         """The kinds of constraint that an example is drawn under, with commas between them."""
         form = example.form or self.form
-        kinds = [form and form.kind, self.potential and "potential"]
+        kinds = [
+            "choices" if example.choices else form and form.kind,
+            self.potential and "potential",
+        ]
         return ",".join(filter(None, kinds)) or None
 
     def constrains(self, examples: Sequence[Example]) -> bool:

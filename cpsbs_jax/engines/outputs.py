@@ -6,23 +6,39 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from cpsbs_jax.engines.model import Model
+from cpsbs_jax.engines.options import DecodeOptions
 from cpsbs_jax.estimators.intervals.evidence import Evidence
 from cpsbs_jax.grading.metrics import as_numbers
 from cpsbs_jax.targets.stop import before_stop
-from cpsbs_jax.types import Beams, ErrorBars
+from cpsbs_jax.types import Beams, Strategy
 
 
 class Outputs:
     """The results [runs, K] of one line, as NumPy arrays."""
 
-    def __init__(self, model: Model, stops: Sequence[str], beams: Beams, error_bars: ErrorBars):
-        self._model, self._stops, self.beams, self.error_bars = model, stops, beams, error_bars
-        self.valid = np.asarray(beams.valid)
+    def __init__(self, model: Model, options: DecodeOptions, beams: Beams, strategy: Strategy):
+        self._model, self._stops, self.beams = model, options.stops, beams
+        self.valid, self.error_bars = np.asarray(beams.valid), strategy.error_bars
+        self.cut_rule = options.cut  # "text", "wrong", or None if the limit was our own
+
+    @property
+    def cut(self) -> np.ndarray:
+        """The slots whose sequence the length limit cut."""
+        return self.valid & ~np.asarray(self.beams.finished, bool)
+
+    @property
+    def counts_as_wrong(self) -> np.ndarray:
+        return self.cut & (self.cut_rule == "wrong")
+
+    @property
+    def in_doubt(self) -> np.ndarray:
+        """The slots that our own limit cut, which might have gone on to any value."""
+        return self.cut & (self.cut_rule is None)
 
     @functools.cached_property
     def evidence(self) -> Evidence:
         report, identity = self.beams.report, np.zeros(self.valid.shape, np.int64)
-        identity[self.valid] = list(map(hash, self.tokens))
+        identity[self.valid] = list(map(hash, zip(self.tokens, self.texts, strict=True)))
         log_mass = np.asarray(self.beams.log_prob + report.get("log_potential", 0), np.float64)
         ceiling = np.asarray(report["log_ceiling"], float) if "log_ceiling" in report else None
         return Evidence(log_mass, np.asarray(self.beams.log_weight, np.float64), identity, ceiling)

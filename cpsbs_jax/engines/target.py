@@ -35,6 +35,7 @@ def free_target(model: Model, options: DecodeOptions) -> Target:
     steps = options.max_new_tokens
     return plain_target(options).replace(
         stop=stop,
+        cut_counts=options.cut != "wrong",
         potential=options.potential and potential.checked(options.potential, steps),
     )
 
@@ -49,15 +50,27 @@ def _stop_ids(model: Model, stops: Sequence[str]) -> list[int]:
     return list(found.values())
 
 
+def check_form(form: Form) -> None:
+    """Refuses what can be seen to be wrong without the time that an automaton takes."""
+    if form.kind == "regex":
+        patterns.checked_regex(str(form.value))
+        return
+    try:
+        schema.checked_schema(json.loads(str(form.value)))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"its schema is not JSON: {error}") from None
+
+
 def constraint_of(form: Form, model: Model, options: DecodeOptions) -> Constraint:
     if form.kind == "json_schema":
         automaton = schema.automaton(json.loads(str(form.value)))
     elif form.kind == "choices":
-        automaton = patterns.of_choices(form.value)
+        automaton = patterns.of_choices(form.value, model.is_base)
     else:
         automaton = patterns.of_regex(cast(str, form.value))
     stop_ids = _stop_ids(model, options.stops)
     pieces = model.token_bytes
     first = pieces if model.first_space_counts else [p.removeprefix(b" ") for p in pieces]
     vocabulary = tokens.Vocabulary(pieces, first, [*model.eos_ids, *stop_ids])
-    return tokens.constraint(automaton, options.stops, vocabulary, options.max_new_tokens)
+    limit, cut_counts = options.max_new_tokens, options.cut != "wrong"
+    return tokens.constraint(automaton, options.stops, vocabulary, limit, cut_counts)

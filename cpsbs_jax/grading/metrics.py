@@ -1,7 +1,6 @@
 """Sentence metrics on text: sacrebleu's, a user's own, and the paper's diversity."""
 
 import functools
-import inspect
 import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +11,10 @@ from sacrebleu.metrics import BLEU, CHRF
 from cpsbs_jax.common.plugins import import_function
 from cpsbs_jax.data.example import Example
 from cpsbs_jax.grading.answers import ANSWER_METRICS, AnswerReader
+from cpsbs_jax.grading.options import GradingOptions
+from cpsbs_jax.grading.users_metric import UsersMetric
+from cpsbs_jax.text.scripts import bleu_tokenizer, composed, words
+from cpsbs_jax.text.thoughts import after_thought
 
 # (text, references) -> a number or a vector. It also gets `source` and `row`, if it has such
 # parameters. If its first is `texts`, it gets all of an input's, and gives a value for each.
@@ -35,8 +38,9 @@ def scorer(name: str, tokenize: str = "13a") -> BLEU | CHRF:
         raise ValueError(f"sacrebleu cannot tokenize with {tokenize}: {error}") from None
 
 
-def splits_at_spaces(metric: str | Metric, tokenize: str) -> bool:
-    return metric in ("wer", "f1") or (metric == "bleu" and tokenize in ("13a", "intl", "none"))
+def tokenizer_for(examples: Sequence[Example]) -> str:
+    """The tokenizer for BLEU that fits a job's references as a whole."""
+    return bleu_tokenizer(gold for example in examples for gold in example.golds)
 
 
 def word_error_rate(text: str, references: Sequence[str]) -> float:
@@ -49,7 +53,12 @@ def word_error_rate(text: str, references: Sequence[str]) -> float:
 @functools.lru_cache(maxsize=4096)
 def _spoken(text: str) -> str:
     kept = (c for c in text.lower() if not unicodedata.category(c).startswith("P") or c == "-")
-    return " ".join("".join(kept).replace("-", " ").split())
+    return " ".join(words(composed("".join(kept)).replace("-", " ")))
+
+
+def reference_words(example: Example) -> float:
+    """What its word error rate counts for in a pooled one: its references' mean length."""
+    return float(np.mean([len(_spoken(gold).split()) for gold in example.golds]))
 
 
 def gain_sign(metric: str | Metric) -> int:
@@ -67,48 +76,42 @@ def metric_name(metric: str | Metric) -> str:
     return metric if isinstance(metric, str) else getattr(metric, "__name__", type(metric).__name__)
 
 
+def graded_part(text: str, example: Example) -> str:
+    """What a built-in metric sees of an output: the text after any thought."""
+    return composed(after_thought(text, example.in_thought) or "")
+
+
 def text_metric(
-    metric: str | Metric, tokenize: str = "13a", reader: AnswerReader | None = None
+    metric: str | Metric,
+    tokenize: str = "13a",
+    options: GradingOptions | None = None,
+    reader: AnswerReader | None = None,
+    worst: float = 0.0,
 ) -> BatchMetric:
     """The function for a built-in name, for "module:function", or for a user's function."""
+    options = options or GradingOptions(tokenize=tokenize)
     if metric == "wer":
-        return lambda texts, example: [word_error_rate(text, example.golds) for text in texts]
-    if metric in SACREBLEU_METRICS:
-        sacre = scorer(metric, tokenize)
         return lambda texts, example: [
-            sacre.sentence_score(text, example.golds or [""]).score for text in texts
+            word_error_rate(graded_part(text, example), example.golds) for text in texts
         ]
+    if metric in SACREBLEU_METRICS:
+        scorer(metric, tokenize)  # a mistake is refused now
+        return functools.partial(_sacrebleu, str(metric), tokenize, options.tokenize is None)
     if metric in ANSWER_METRICS:
-        score = functools.partial((reader or AnswerReader()).score, str(metric))
-        return lambda texts, example: [score(text, example.golds) for text in texts]
+        return functools.partial((reader or AnswerReader(options)).scores, str(metric))
     function = import_function(metric) if isinstance(metric, str) else metric
     if not callable(function):
         raise ValueError(f"a metric is a name or a function, not a {type(function).__name__}")
-    return _users_own(function, metric_name(metric))
+    return UsersMetric(function, metric_name(metric), options, worst)
 
 
-def _users_own(function: Metric, name: str) -> BatchMetric:
-    parameters = list(inspect.signature(function).parameters)
-
-    def call(given: str | list[str], example: Example) -> Any:
-        offered = {"source": example.text, "row": example.row}
-        try:
-            more = {name: value for name, value in offered.items() if name in parameters}
-            return function(given, example.golds, **more)
-        except Exception as error:
-            shown = given if isinstance(given, str) else given[:1]
-            raise ValueError(f"{name}(text, references) raised {error!r} on {shown!r}") from error
-
-    def on_batch(texts: list[str], example: Example) -> Sequence[Any]:
-        found = call(texts, example) if texts else []
-        found = found.tolist() if hasattr(found, "tolist") else found  # an array or a tensor
-        if not isinstance(found, list | tuple) or len(found) != len(texts):
-            raise ValueError(f"{name} takes texts, so it must give a list with a value for each")
-        return found
-
-    if parameters[:1] == ["texts"]:
-        return on_batch
-    return lambda texts, example: [call(text, example) for text in texts]
+def _sacrebleu(
+    name: str, tokenize: str, may_choose: bool, texts: list[str], example: Example
+) -> list[float]:
+    if may_choose and tokenize == "13a":  # a line may be in another script than most
+        tokenize = tokenizer_for([example])
+    metric, golds = scorer(name, tokenize), list(map(composed, example.golds)) or [""]
+    return [metric.sentence_score(graded_part(text, example), golds).score for text in texts]
 
 
 def as_numbers(values: Sequence[object], complaint: str) -> np.ndarray:

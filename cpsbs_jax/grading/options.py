@@ -1,14 +1,17 @@
 """The options that say how an output is judged."""
 
 import dataclasses
+from collections.abc import Callable
 
 from cpsbs_jax.common.checked import Checked, option
-from cpsbs_jax.grading.answers import Normalize
+from cpsbs_jax.grading.normal_forms import Normalize
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MetricOptions(Checked):
-    tokenize: str = option("13a", str, "sacrebleu's tokenizer for BLEU, such as zh or intl.")
+    tokenize: str | None = option(
+        None, str, "sacrebleu's tokenizer for BLEU. By default, one that fits the script."
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,5 +20,12 @@ class GradingOptions(MetricOptions):
         None, str, "A regex whose first group, at its last match, is an output's answer."
     )
     normalize: str | Normalize | None = option(
-        None, str, "The form of answers: squad (the default), lower, none or module:function."
+        None, str, "The form of answers: plain (the default), math, squad, lower, none, or yours."
+    )
+    same_answer: str | Callable[[str, str], bool] | None = option(
+        None, str, "module:function, which says whether two answers mean the same."
+    )
+    workers: int = option(1, int, "Calls of your own metric that run at once.", 1, 256)
+    metric_timeout: float | None = option(
+        None, float, "The seconds after which such a call is ended.", above=0, most=1e6
     )

@@ -6,7 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from cpsbs_jax.data.example import Example
-from cpsbs_jax.grading.metrics import SACREBLEU_METRICS, Metric, as_numbers, gain_sign, text_metric
+from cpsbs_jax.grading.metrics import (
+    REFERENCE_METRICS,
+    SACREBLEU_METRICS,
+    Metric,
+    as_numbers,
+    gain_sign,
+    graded_part,
+    text_metric,
+)
 from cpsbs_jax.grading.pairwise import aggregate_scores, pairwise_blocks
 
 
@@ -24,6 +32,10 @@ def expected_utilities(
     The weights already account for probability, so nothing is multiplied by p again. With
     `aggregate`, BLEU or chrF is taken once, of the weighted mean n-gram counts. That is biased.
     """
+    if utility in REFERENCE_METRICS:
+        candidates = [graded_part(text, example) for text in candidates]
+        references = [graded_part(text, example) for text in references]
+        example = dataclasses.replace(example, in_thought=False, choices=None)
     weights: dict[str, float] = {}
     for text, weight in zip(references, np.exp(log_weights - np.max(log_weights)), strict=True):
         weights[text] = weights.get(text, 0) + weight

@@ -1,43 +1,35 @@
 """Means over the lines of a corpus, from the records of `estimate` or of `answers`."""
 
 import dataclasses
-import math
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+import itertools
+from collections.abc import Iterable
 
 import numpy as np
 
 from cpsbs_jax.estimators.intervals import error_bars, pooling
-from cpsbs_jax.estimators.intervals.bounds import Range
 from cpsbs_jax.estimators.intervals.error_bars import ErrorBar
-from cpsbs_jax.estimators.intervals.pooling import Term
-from cpsbs_jax.estimators.intervals.single_run import NORMAL_QUANTILE
-from cpsbs_jax.grading.metrics import RANGES
-from cpsbs_jax.records.kinds import Answers, Chance, Estimate, Figure, as_figure
+from cpsbs_jax.estimators.intervals.pooling import Term, brackets_of, weighted
+from cpsbs_jax.grading.corpus_scores import CorpusScore, middle_95
+from cpsbs_jax.grading.metrics import SACREBLEU_METRICS
+from cpsbs_jax.records.figures import POOLED_WER, Name, range_of, terms_of
+from cpsbs_jax.records.kinds import Answers, Decision, Estimate, as_figure
 from cpsbs_jax.records.results import Results
-
-CORRECT = "correct"
-
-
-class Name(NamedTuple):
-    """What a figure is an estimate of, and how it was made."""
-
-    method: str
-    estimator: str
-    metric: str
-    unbiased: bool
+from cpsbs_jax.text.thoughts import after_thought
 
 
-def corpus_means(estimates: Iterable[Estimate] | Iterable[Answers]) -> Results[Estimate]:
+def corpus_means(estimates: Iterable[Estimate | Answers | Decision]) -> Results[Estimate]:
     """The mean over the non-blank lines, for each method, estimator and metric.
 
     Args:
-        estimates: Records of `estimate`, or of `answers`, whose metrics are `correct` and pass@k.
+        estimates: Records of `estimate`, where `wer` adds `pooled_wer`; or of `answers`, whose
+            metrics are `correct`, pass@k, maj@k and `majority_correct`; or of `mbr` with
+            references, which give sacrebleu's corpus BLEU and chrF.
 
     Returns:
         Records whose `line` is None, with the lines' totals and warnings. `interval` is for these
         inputs: Welch's, from Var = Σ Var(line) / lines². `interval_over_inputs` is for others like
-        them, from the spread between the lines.
+        them, from the spread between the lines. If the lines have groups, the means with
+        each `group` follow.
     """
     corpus = Corpus()
     for record in estimates:
@@ -50,57 +42,85 @@ class _Lines:
     """What the mean of one figure needs of its lines."""
 
     terms: list[Term] = dataclasses.field(default_factory=list)
-    bounds: list[Figure] = dataclasses.field(default_factory=list)
     repeats: list[np.ndarray] = dataclasses.field(default_factory=list)  # where they give the error
     dropped: list[float] = dataclasses.field(default_factory=list)
     warnings: dict[str, None] = dataclasses.field(default_factory=dict)
+    unbiased: bool = True
     unfinished: int = 0
+    unfinished_mass: float = 0.0
+
+    def add(self, record: Estimate | Answers, name: Name, term: Term) -> None:
+        if self.terms and term.estimate.shape != self.terms[0].estimate.shape:
+            raise ValueError(
+                f"line {record.line}: {name.metric} gave {term.estimate.size} numbers, "
+                f"and {self.terms[0].estimate.size} on earlier lines"
+            )
+        self.terms.append(term)
+        self.unbiased &= name.unbiased
+        self.warnings |= dict.fromkeys(record.warnings)
+        self.unfinished += record.unfinished
+        self.unfinished_mass += record.unfinished_mass or 0
+        if isinstance(record, Estimate) and record.variance is None and record.bracket is None:
+            self.repeats.append(np.array(record.values))
+        if isinstance(record, Estimate) and record.dropped_mass is not None:
+            self.dropped.append(record.dropped_mass)
 
 
 class Corpus:
+    """The means over all lines, and then over those of each group."""
+
     def __init__(self) -> None:
-        self._figures: dict[Name, _Lines] = {}
+        self._figures: dict[str | None, dict[tuple[str, str, str], _Lines]] = {None: {}}
+        self._chosen: dict[str | None, list[Decision]] = {None: []}
         self._left_out: dict[str, None] = {}
 
     def add(self, record: object) -> None:
-        if not isinstance(record, Estimate | Answers):
+        if not isinstance(record, Estimate | Answers | Decision):
+            return
+        groups = dict.fromkeys([None, record.group])
+        if isinstance(record, Decision):
+            for group in groups if record.references else ():
+                self._chosen.setdefault(group, []).append(record)
             return
         self._left_out |= {code: None for code in record.warnings if code == "no_survivor"}
-        for name, term in terms_of(record):
-            lines = self._figures.setdefault(name, _Lines())
-            if term is None:
-                continue
-            if lines.terms and term.estimate.shape != lines.terms[0].estimate.shape:
-                raise ValueError(
-                    f"line {record.line}: {name.metric} gave {term.estimate.size} numbers, "
-                    f"and {lines.terms[0].estimate.size} on earlier lines"
-                )
-            lines.terms.append(term)
-            lines.bounds.append(term.bounds)
-            lines.warnings |= dict.fromkeys(record.warnings)
-            lines.unfinished += record.unfinished
-            if isinstance(record, Estimate) and record.variance is None:
-                lines.repeats.append(np.array(record.values))
-            if isinstance(record, Estimate) and record.dropped_mass is not None:
-                lines.dropped.append(record.dropped_mass)
+        for (name, term), group in itertools.product(terms_of(record), groups):
+            # One biased line makes the mean biased, and not a mean of its own.
+            lines = self._figures.setdefault(group, {}).setdefault(name[:3], _Lines())
+            if term is not None:
+                lines.add(record, name, term)
 
     def means(self) -> Results[Estimate]:
-        return Results(self._mean(name, own) for name, own in self._figures.items() if own.terms)
+        means: Results[Estimate] = Results()
+        for group, figures in self._figures.items():
+            found = (
+                self._mean(Name(*n, own.unbiased), own) for n, own in figures.items() if own.terms
+            )
+            means += [dataclasses.replace(mean, group=group) for mean in found]
+        for group, chosen in self._chosen.items():
+            for metric, own in scores_of(chosen).items():
+                wider = middle_95(own.resampled(), len(chosen))
+                name = Name("mbr", "corpus", metric, True)
+                more: dict = {"interval_over_inputs": wider, "signature": own.signature}
+                means.append(Estimate(None, *name, own.score, group=group, **more))
+        return means
 
     def _mean(self, name: Name, lines: _Lines) -> Estimate:
-        terms = lines.terms
-        bounds = None if None in lines.bounds else np.array(lines.bounds, float).mean(axis=0)
-        if len(lines.repeats) == len(terms):
+        terms = weighted(lines.terms)
+        has_bounds = all(term.bounds is not None for term in terms)
+        bounds = (
+            np.array([term.bounds for term in terms], float).mean(axis=0) if has_bounds else None
+        )
+        if len(lines.repeats) == len(terms) and name.metric != POOLED_WER:
             bar = error_bars.corpus_error_bar(lines.repeats)
         else:
             bar = pooling.sampling_bar(terms, len(terms))
-            if bar.interval and bounds is not None:
-                low, high = np.clip(bar.interval, *bounds)
-                bar = bar._replace(interval=(low, high))
+        if bar.interval and bounds is not None and len(lines.repeats) < len(terms):
+            low, high = np.clip(bar.interval, *bounds)
+            bar = bar._replace(interval=(low, high))
         # Under a potential, which may exceed 1, a "probability" has no upper bound.
         is_chance = name.metric == "probability" and bounds is not None and bounds[1] <= 1.001
         within = (0.0, 1.0) if is_chance else range_of(name.metric)
-        wider = pooling.over_inputs(np.array([t.bracket for t in terms]), bar.interval, within)
+        wider = pooling.over_inputs(brackets_of(terms), bar.interval, within)
         estimate, std_error, interval = map(as_figure, bar)
         return Estimate(
             None,
@@ -110,6 +130,7 @@ class Corpus:
             interval,
             dropped_mass=float(np.mean(lines.dropped)) if lines.dropped else None,
             unfinished=lines.unfinished,
+            unfinished_mass=lines.unfinished_mass / len(terms) or None,
             warnings=pooled_warnings(bar, [*lines.warnings, *self._left_out]),
             bounds=as_figure(bounds),
             interval_over_inputs=as_figure(np.clip(wider, *within) if wider and within else wider),
@@ -129,41 +150,11 @@ def pooled_warnings(bar: ErrorBar, of_lines: list[str]) -> list[str]:
     return list(dict.fromkeys(own + of_lines))
 
 
-def range_of(metric: str) -> Range | None:
-    is_chance = metric == CORRECT or metric.startswith("pass@")
-    return (0.0, 1.0) if is_chance else RANGES.get(metric)
-
-
-def terms_of(record: Estimate | Answers) -> Iterator[tuple[Name, Term | None]]:
-    """Each figure that a record has. A blank line has no term."""
-    if isinstance(record, Estimate):
-        name = Name(record.method, record.estimator, record.metric, record.unbiased)
-        yield name, None if record.estimate is None else _of_estimate(record)
-        return
-    chances = {CORRECT: record.correct} | {f"pass@{k}": v for k, v in record.pass_at.items()}
-    for metric, chance in chances.items():
-        unbiased = CORRECT not in record.biased and metric in (CORRECT, "pass@1")
-        if chance is not None:
-            yield Name("answers", "ht", metric, unbiased), _of_chance(chance)
-
-
-def _of_estimate(record: Estimate) -> Term:
-    estimate, freedom = np.array(record.estimate, float), max(len(record.values) - 1, 1)
-    if record.variance is not None:
-        term = _term(estimate, record.variance, record.interval, record.bounds)
-        return term if record.unbiased else term._replace(freedom=freedom)
-    variance = np.broadcast_to(np.array(record.std_error, float) ** 2, estimate.shape)
-    return _term(estimate, variance, None, record.bounds)._replace(freedom=freedom)
-
-
-def _of_chance(chance: Chance) -> Term:
-    estimate = np.array(chance["estimate"], float)
-    term = _term(estimate, chance["variance"], chance["interval"], chance.get("bounds"))
-    return term._replace(bracket=np.array(chance.get("bracket", term.bracket), float))
-
-
-def _term(estimate: np.ndarray, variance: Figure, interval: Figure, bounds: Figure) -> Term:
-    variance, both = np.array(variance, float), np.array([estimate, estimate])
-    sides = np.zeros(both.shape) if interval is None else np.array(interval, float) - both
-    excess = np.maximum(sides**2 - NORMAL_QUANTILE**2 * variance, 0)
-    return Term(estimate, variance, math.inf, excess, both, bounds)
+def scores_of(chosen: list[Decision]) -> dict[str, CorpusScore]:
+    """By metric, for choices that have references."""
+    texts = [after_thought(each.text) or "" for each in chosen]
+    references = [each.references for each in chosen]
+    return {
+        metric: CorpusScore(metric, chosen[0].tokenize or "13a", texts, references)
+        for metric in (SACREBLEU_METRICS if chosen else ())
+    }

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
+from cpsbs_jax.records.figures import chances_of
 from cpsbs_jax.records.jsonl import fields_of
 from cpsbs_jax.records.kinds import Answers, Sample
 
 Row = dict[str, Any]
 # Too long for a cell.
-_LEFT_OUT = ("samples", "values", "messages", "hypotheses", "pass_at", "correct")
+_LEFT_OUT = ("samples", "values", "messages", "hypotheses", "pass_at", "majority_at", "correct")
 
 
 def rows_of(record: Any) -> Iterator[Row]:
@@ -18,8 +19,7 @@ def rows_of(record: Any) -> Iterator[Row]:
     if isinstance(record, Answers):
         row |= {"source": record.source, "majority": record.majority}
         row["majority_probability"] = record.answers[0]["probability"] if record.answers else None
-        chances = {"correct": record.correct} | {f"pass@{k}": v for k, v in record.pass_at.items()}
-        for name, chance in ((name, chance) for name, chance in chances.items() if chance):
+        for name, chance in chances_of(record).items():
             row |= {name: chance["estimate"]} | _pair(name, chance["interval"])
     for name, value in fields.items():
         if name.startswith("interval") or name == "bounds":

@@ -5,13 +5,14 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 from cpsbs_jax.common import storage
 from cpsbs_jax.records import kinds, paths
 from cpsbs_jax.records.kinds import Hypothesis, Sample
-from cpsbs_jax.text.lines import display_name, read_lines
+from cpsbs_jax.records.plain_samples import plain_sample
+from cpsbs_jax.text.lines import display_name, each_line
 
 FORMAT, NOTES_FORMAT = 1, 1
 Record = TypeVar("Record")
@@ -102,17 +103,24 @@ def each_record(stored: Stored[Any], encoding: str, kind: type | None = None) ->
     """Records of this `kind`, or else all of the first one's."""
     what = "`cpsbs sample`" if kind is Sample else "a cpsbs command"
     if not isinstance(stored, str | os.PathLike):
-        for record in stored:
+        for count, record in enumerate(stored, 1):
+            if kind is Sample and isinstance(record, Mapping):
+                record = plain_sample(json.dumps(record), count) or record
             if kind and not isinstance(record, kind):
                 raise ValueError(f"expected the records of {what}, not a {type(record).__name__}")
             yield record
         return
-    for number, line in enumerate(read_lines(str(stored), encoding), 1):
+    lines = (
+        (n, line) for n, line in enumerate(each_line(str(stored), encoding), 1) if line.strip()
+    )
+    for count, (number, line) in enumerate(lines, 1):
         try:
-            if line.strip():
-                kind = kind or _kind_of(line)
-                record = from_line(line, kind)
-                yield checked_sample(record) if kind is Sample else record
+            if kind is Sample and '"texts"' in line and (plain := plain_sample(line, count)):
+                yield plain
+                continue
+            kind = kind or _kind_of(line)
+            record = from_line(line, kind)
+            yield checked_sample(record) if kind is Sample else record
         except ValueError as error:
             where = f"{display_name(str(stored))}, line {number},"
             raise ValueError(f"{where} is no record of {what}: {error}") from None
@@ -135,6 +143,16 @@ def notes_of(records: object) -> dict[str, Any]:
         return {}
     path = paths.notes_path(paths.resolved(records))
     return storage.read_notes(path, NOTES_FORMAT) if path.exists() else {}
+
+
+def refuse_unfinished(records: object) -> None:
+    notes = notes_of(records)
+    if notes.get("complete") is False:
+        command = notes["settings"].get("command")
+        raise ValueError(
+            f"the run that wrote {records} did not finish, so lines are missing; to finish it, "
+            f"give the same `cpsbs {command}` command again"
+        )
 
 
 def checked_sample(sample: Sample) -> Sample:

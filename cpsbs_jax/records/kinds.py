@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cpsbs_jax.data.example import Id
+from cpsbs_jax.engines.options import DEFAULT_LIMIT
 
 # A number, or for a vector metric a list of them; None where there is none.
 Figure = Any
@@ -51,12 +52,35 @@ class Sample:
     id: Id | None = added()
     messages: list[dict[str, str]] = added(list)  # if the input was a chat; `source` is its last
     constraint: str | None = added()  # its kind; the weights then sum to its probability
+    cut: str | None = added()  # if any was cut: text, wrong, or unknown if the limit was our own
+    in_thought: bool | None = added()  # the prompt opened a thought
 
     @property
     def best(self) -> str:
         """The text with the best score, or else the most probable."""
-        ranked = sorted(self.hypotheses, key=lambda h: -(h.score or 0))
+        ranked = sorted(self.eligible, key=lambda h: -(h.score or 0))
         return ranked[0].text if ranked else ""
+
+    @property
+    def cut_rule(self) -> str | None:
+        """As the option `cut`. A record that does not say was cut by us if it was cut at our limit."""
+        cut_at = {len(h.tokens) for h in self.hypotheses if not h.finished}
+        if self.cut == "unknown" or (self.cut is None and DEFAULT_LIMIT in cut_at):
+            return None
+        return self.cut or "text"
+
+    @property
+    def eligible(self) -> list[Hypothesis]:
+        """Those that may be chosen. A cut one may only if none finished, or its user lets it."""
+        finished = [h for h in self.hypotheses if h.finished]
+        return finished if finished and self.cut_rule != "text" else self.hypotheses
+
+
+def together(samples: list[Sample], cut: str | None = None) -> Sample:
+    """One line's runs as one, most probable first. `cut` overrides what they say of cut outputs."""
+    every = sorted((h for own in samples for h in own.hypotheses), key=lambda h: -h.log_prob)
+    rule = cut or next((own.cut for own in samples if own.cut), None)
+    return dataclasses.replace(samples[0], hypotheses=every, cut=rule)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +117,14 @@ class Estimate:
     variance: Figure = added()
     interval_over_inputs: list[Figure] | None = added()  # a corpus mean's, on other such inputs
     log_estimate: float | None = added()  # of `probability`
+    source: str | None = added()
+    references: list[str] = added(list)
+    group: str | None = added()  # a line's, or the one that a corpus mean is over
+    unfinished_mass: float | None = added()  # of the outputs that the length limit cut
+    bracket: list[Figure] | None = added()  # see `Chance`
+    timed_out: int | None = added()  # texts on which the metric ran out of time
+    reference_words: float | None = added()  # of `wer`: its weight in the pooled rate
+    signature: str | None = added()  # of a corpus score of sacrebleu's
 
 
 class Chance(TypedDict):
@@ -102,7 +134,7 @@ class Chance(TypedDict):
     interval: list[float] | None
     variance: float | None
     bounds: NotRequired[list[float]]
-    # For pass@k: two estimates, whose expectations lie below the truth and above it.
+    # Where more than chance is in doubt: two estimates whose expectations lie around the truth.
     bracket: NotRequired[list[float]]
 
 
@@ -138,6 +170,10 @@ class Answers:
     references: list[str] = added(list)
     correct: Chance | None = added()
     pass_at: dict[str, Chance] = added(dict)  # keyed by k
+    majority_at: dict[str, Chance] = added(dict)  # keyed by k
+    metric: str | None = added()  # that `correct` is by
+    group: str | None = added()
+    timed_out: int | None = added()  # texts on which the metric ran out of time
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,6 +189,9 @@ class Comparison:
     inputs: int
     unbiased: bool
     warnings: list[str] = dataclasses.field(default_factory=list)
+    # The mean mass of the outputs that the length limit cut, on each side that has any.
+    a_unfinished_mass: float | None = added()
+    b_unfinished_mass: float | None = added()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,6 +205,11 @@ class Decision:
     unfinished: int = 0
     warnings: list[str] = added(list)
     id: Id | None = added()
+    # Where there are references, all that a corpus score and a comparison need.
+    references: list[str] = added(list)
+    source: str | None = added()
+    tokenize: str | None = added()
+    group: str | None = added()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,21 +17,25 @@ from cpsbs_jax.grading.metrics import SACREBLEU_METRICS, signature
 from cpsbs_jax.records import paths
 from cpsbs_jax.records.saved import Saved
 from cpsbs_jax.targets.constraints import schema
+from cpsbs_jax.text.scripts import bleu_tokenizer
 
 _PACKAGES = ("cpsbs-jax", "jax", "jaxlib", "flax", "numpy", "sacrebleu", "tokenizers")
 # Options that may name the user's own code, and those that may name files.
-_CODE = ("metric", "utility", "method", "normalize", "future_cost", "potential", "features")
+_CODE: tuple[str, ...] = ("metric", "utility", "method", "normalize", "same_answer")
+_CODE += ("future_cost", "potential", "features")
 _FILES = ("shots", "json_schema", "length_model")
-# These say where things are, and decide no record.
-_PLACES = ("output", "resume", "encoding", "samples", "pseudo_references")
+# These say where things are and how to work, and decide no record.
+_PLACES = ("output", "resume", "overwrite", "encoding", "samples", "pseudo_references", "workers")
 
 
 class Notes:
-    def __init__(self, command: str):
+    def __init__(self, command: str, output: paths.Name | None = None):
+        self._folder = paths.resolved(output).parent if output else Path.cwd()
         self.settings: dict[str, Any] = {"command": command}  # a resumed run must have the same
         self.facts: dict[str, Any] = {}
         self.files: list[paths.Name] = []  # that the run reads
         self.models: list[Model] = []
+        self.graded: Sequence[Example] = ()  # the examples, if they have references
         self.scored: list[tuple[Source, Pair]] = []  # each target, and its pair
 
     def depends_on(self, **values: object) -> None:
@@ -49,7 +53,8 @@ class Notes:
                 continue
             if name not in TableOptions.names():
                 self.settings[name] = _plain(schema.load(value) if name == "json_schema" else value)
-            elif isinstance(value, str | list | tuple):  # the examples' digests cover its effect
+            elif value is True or isinstance(value, str | list | tuple):
+                # The examples' digests cover its effect.
                 self.facts.setdefault("table", {})[name] = _plain(value)
 
     def has_examples(self, examples: Sequence[Example]) -> None:
@@ -57,9 +62,17 @@ class Notes:
             self.depends_on(input=[example.prompt for example in examples])
         if any(example.id is not None for example in examples):
             self.depends_on(ids=[example.id for example in examples])
+        for name in ("form", "choices", "group"):
+            if any(own := [getattr(example, name) for example in examples]):
+                self.depends_on(**{f"own_{name}": own})
+        if any(example.row for example in examples):
+            # What shows that another run, with another prompt, is on the same rows.
+            rows = (storage.digest(example.row) for example in examples)
+            self.facts["rows_sha256"] = storage.digest_list(rows)
 
     def has_references(self, examples: Sequence[Example] | None) -> None:
         has_any = examples is not None and have_references(examples)
+        self.graded = examples if examples and has_any else ()
         self.depends_on(
             references=[each.references for each in examples or ()] if has_any else None
         )
@@ -83,7 +96,9 @@ class Notes:
         if model.forced_tokens:
             self.facts["forced_tokens"] = model.forced_tokens
         if model.reads_audio:
-            self.facts["audio_folder"] = model.input_format.audio_folder
+            # Relative to the output, so that the notes name no path of the user's machine.
+            folder = Path(model.input_format.audio_folder).resolve()
+            self.facts["audio_folder"] = os.path.relpath(folder, self._folder)
 
     def has_inputs(self, inputs: Inputs) -> None:
         self.has_examples(inputs.examples)
@@ -93,8 +108,6 @@ class Notes:
         self.settings[f"{role}_sha256"] = saved.digest(by_line) if saved else storage.digest([])
         if saved and saved.name:
             self.files += paths.with_notes(saved.name)
-        if saved and not saved.complete:
-            self.facts["samples_complete"] = False
 
     def has_graded(
         self, origin: Inputs | Saved, options: Checked, drawing: Collection[str]
@@ -108,11 +121,16 @@ class Notes:
             self.has_examples(origin.table or [Example(1)])
             self.has_references(origin.table)
         self.has_options(options, unused=drawing if isinstance(origin, Saved) else ())
+        if "metric_sha256" in self.settings and "rows_sha256" in self.facts:
+            self.settings["rows_sha256"] = self.facts["rows_sha256"]  # the metric may read them
 
     def has_signatures(self, metrics: list, tokenize: str, examples: Sequence[Example]) -> None:
         """sacrebleu's account of its settings."""
         count = max((len(each.references or ()) for each in examples), default=0)
         used = [name for name in SACREBLEU_METRICS if name in metrics]
+        scripts = {bleu_tokenizer(each.golds) for each in examples} - {"13a"}
+        if scripts:
+            self.facts["unspaced_scripts"] = {"bleu": sorted(scripts), "wer and f1": "characters"}
         self.facts["signatures"] = {name: signature(name, tokenize, count or 1) for name in used}
 
 
@@ -134,17 +152,23 @@ def versions(*more: str) -> dict[str, str]:
 
 
 def require_same(
-    stored: dict[str, Any], settings: dict[str, Any], run: Path, free: Iterable[str] = ()
+    stored: dict[str, Any],
+    settings: dict[str, Any],
+    run: Path,
+    free: Iterable[str] = (),
+    is_current: bool = False,
 ) -> None:
     """Refuses to go on with a run that began under other settings, apart from the `free` ones.
 
-    A setting that the stored run lacks must be off. A digest that it lacks cannot be checked.
+    A setting that the stored run lacks must be off. A digest that it lacks cannot be checked,
+    unless the run `is_current`: then it lacks the digest because it had no such thing.
     """
     now = json.loads(json.dumps(settings))
     for name in (name for name in stored | now if name not in free):
         before, value = stored.get(name), now.get(name)
-        is_off = value is None or value is False or value == []
-        if value != before and (name in stored or not (is_off or name.endswith("_sha256"))):
+        is_off = value is None or value is False or value in ([], {})
+        is_new = name not in stored and (is_off or (name.endswith("_sha256") and not is_current))
+        if value != before and not is_new:
             change = f"was {before!r} and is now {value!r}"
             if name.endswith("_sha256"):
                 name, change = name.removesuffix("_sha256"), "has changed"

@@ -10,18 +10,14 @@ WARNINGS = {
     "no_spread": "all repeats agree, which is no proof that it is exact, so there is no interval",
     "partly_no_spread": "some lines' repeats all agree, so the mean's interval may be too narrow",
     "uneven_weights": "a few weights dominate or are missing, so the error bar is likely too small",
-    "unusable_weights": "the weights should sum to about 1 and are off a hundredfold or more, so "
-    "they are unusable; use the method pivotal",
+    "unusable_weights": "the weights are far from summing to 1, so they are unusable; "
+    "use the method pivotal",
     "target_missed": "the interval is not within target_error; see max_repeats",
-    "blank_reference": "the reference is blank, so the metric means little",
-    "decomposed_reference": "a reference has decomposed accents, which score lower; convert to NFC",
-    "unspaced_script": "the text has no spaces between words, so a metric on words is an exact "
-    "match in effect; for BLEU give --tokenize=zh or char, or else use chrf",
     "assumed_range": "nearly all draws agree and the metric's range is not known, so the interval "
     "assumes one; give metric_range",
     "no_survivor": "no sequence met the constraint; raise k, the budget or max_new_tokens",
-    "empty_gold": "a gold answer is nothing once it is normalised; consider --normalize=lower",
-    "no_answer": "extract found no answer in any output",
+    "no_answer": "no output has an answer: extract found none, or each was cut",
+    "metric_timeout": "the metric ran out of time on some outputs, which count as its lowest value",
     "hidden_tokens": "an output has a token that writes nothing, such as <unk>, so its text "
     "lacks what the model meant there",
 }
@@ -47,7 +43,7 @@ class Notices:
         self._last_run = run
         self._dropped_mass = max(self._dropped_mass, getattr(record, "dropped_mass", None) or 0)
         for code in getattr(record, "warnings", ()):
-            message = WARNINGS.get(code, code)
+            message = WARNINGS.get(code, code.replace("_", " "))
             self._lines.add(record.line, f"{method}: {message}" if method else message)
 
     def messages(self) -> list[str]:

@@ -62,8 +62,22 @@ def open_stream(name: Name) -> BinaryIO:
     return Path(name).expanduser().open("wb")
 
 
-def write_text(name: Name, text: str) -> None:
-    if not is_stream(name):
-        return storage.write_whole(resolved(name), text)
-    with open_stream(name) as file:
-        file.write(text.encode())
+def has_content(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0
+
+
+def occupied(name: Name, reason: object = None) -> ValueError:
+    reason = reason or f"{name} holds something else"
+    return ValueError(f"{reason}; give --overwrite to replace it, or name another output")
+
+
+def write_text(name: Name, text: str, overwrite: bool) -> None:
+    """A file that holds any other text is replaced only if the user says so."""
+    path = resolved(name)
+    if is_stream(name):
+        with open_stream(name) as file:
+            file.write(text.encode())
+    elif not overwrite and has_content(path) and path.read_bytes() != text.encode():
+        raise occupied(name)
+    else:
+        storage.write_whole(path, text)

@@ -5,7 +5,7 @@ import os
 import pickle
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,17 +13,21 @@ from cpsbs_jax.common import storage
 from cpsbs_jax.common.checked import option
 from cpsbs_jax.data.example import Example
 from cpsbs_jax.data.options import FileOptions
+from cpsbs_jax.data.pairing import first_mismatch
 from cpsbs_jax.engines.outputs import Outputs
-from cpsbs_jax.records.jsonl import Stored, digest_line, each_record, notes_of
+from cpsbs_jax.estimators.weighted import weights_are_uneven
+from cpsbs_jax.records import plain_samples
+from cpsbs_jax.records.jsonl import Stored, digest_line, each_record, refuse_unfinished
 from cpsbs_jax.records.kinds import Sample
 from cpsbs_jax.strategies.named import METHODS
-from cpsbs_jax.types import Beams, Strategy
+from cpsbs_jax.text.thoughts import opens_thought
+from cpsbs_jax.types import Beams, ErrorBars, Strategy
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SavedOptions(FileOptions):
     samples: Stored[Sample] | None = option(
-        None, str, "A file from `cpsbs sample`, in place of a model."
+        None, str, "In place of a model: a file from `cpsbs sample`, or JSON Lines with texts."
     )
 
 
@@ -32,15 +36,15 @@ class Saved:
 
     def __init__(self, stored: Stored[Sample], encoding: str = "utf-8"):
         self.name = os.fspath(stored) if isinstance(stored, str | os.PathLike) else None
-        self.complete = not self.name or notes_of(self.name).get("complete") is not False
-        unfinished = f"the run that wrote {self.name} did not finish, so lines are missing"
-        self.warnings = [] if self.complete else [unfinished]
+        refuse_unfinished(stored)
+        self.warnings: list[str] = []
         self.table: Sequence[Example] | None = None
         self._packed: list[bytes] = []
         self._places: dict[int, list[int]] = {}  # in `_packed`, by line
         first: dict[int, Example] = {}
         for sample in each_record(stored, encoding, Sample):
-            example = Example(sample.line, id=sample.id, text=sample.source)
+            in_thought = bool(sample.in_thought) or opens_thought(sample.source)
+            example = Example(sample.line, id=sample.id, text=sample.source, in_thought=in_thought)
             if first.setdefault(sample.line, example).text != sample.source:
                 raise ValueError(f"the samples of line {sample.line} are for different sources")
             self._places.setdefault(sample.line, []).append(len(self._packed))
@@ -58,8 +62,7 @@ class Saved:
         samples = self._unpacked(in_lines if by_line else range(len(self._packed)))
         return storage.digest_list(map(digest_line, samples))
 
-    def pair_with(self, table: Sequence[Example] | None, model: object) -> None:
-        """For grading. `table` has an example for each input of the run that sampled."""
+    def check_for_grading(self, model: object) -> None:
         if model is not None:
             raise ValueError("model is for sampling, so it does nothing with samples")
         if not self.examples:
@@ -67,12 +70,36 @@ class Saved:
         method = self.typical.method
         for example in self.examples:
             _check_one_run(self.of(example), method)
-        if table is None:
+
+    def pair_with(self, table: Sequence[Example] | None) -> None:
+        """`table` has an example for each input of the run that sampled."""
+        self.table = table
+        if table is None or not self.examples:
             return
+        if any(row.form for row in table):
+            raise ValueError("a row's constraint is for sampling, so it does nothing with samples")
+        if self.typical.method == plain_samples.METHOD:
+            self._line_up(table)
         if len(table) < (last := self.examples[-1].line):
             raise ValueError(f"the samples have line {last}, and there are {len(table)} references")
-        self.table = table
-        self.examples = [_paired(own, table[own.line - 1]) for own in self.examples]
+        rows = [table[own.line - 1] for own in self.examples]
+        _check_same_inputs(self.examples, rows)
+        self.examples = list(map(_paired, self.examples, rows))
+
+    def _line_up(self, table: Sequence[Example]) -> None:
+        """Plain samples go with the rows by id if both have ids, and otherwise by their order."""
+        if len(table) != len(self.examples):
+            counts = f"{len(self.examples)} lines of samples, and {len(table)} inputs"
+            raise ValueError(f"there are {counts}; give each input one line with all its texts")
+        if any(each.id is None for each in (*table, *self.examples)):
+            return
+        line_of = {str(own.id): own.line for own in self.examples}
+        if len(line_of) < len(self.examples) or len({str(row.id) for row in table}) < len(table):
+            raise ValueError("an id stands twice, so the samples do not pair up with the rows")
+        for row in (row for row in table if str(row.id) not in line_of):
+            raise ValueError(f"row {row.line} has the id {row.id}, and no samples have it")
+        self._places = {row.line: self._places[line_of[str(row.id)]] for row in table}
+        self.examples = [Example(row.line, id=row.id) for row in table]
 
     @property
     def typical(self) -> Sample:
@@ -80,20 +107,46 @@ class Saved:
         lines = (own for own in map(self.of, self.examples) if not _is_blank(own))
         return next(lines, self.of(self.examples[0]))[0]
 
-    def outputs(self, skip: int) -> Iterator[tuple[Example, Outputs | None]]:
+    def outputs(self, skip: int, cut: str | None) -> Iterator[tuple[Example, Outputs | None]]:
+        """A cut output counts as `cut` says, or else as the run that sampled it said."""
         for example in self.examples[skip:]:
             samples = self.of(example)
-            yield example, None if _is_blank(samples) else _SavedOutputs(samples)
+            yield example, None if _is_blank(samples) else _SavedOutputs(samples, cut)
+
+
+def strategy_of(sample: Sample) -> Strategy:
+    """One of the kind that drew it, which says what its weights are good for."""
+    name = "ancestral" if sample.method == plain_samples.METHOD else sample.method
+    return METHODS.get(name, Strategy)(1)
 
 
 def _is_blank(samples: list[Sample]) -> bool:
     return not any(sample.hypotheses or sample.constraint for sample in samples)
 
 
+def _check_same_inputs(sampled: list[Example], rows: list[Example]) -> None:
+    pairs = list(zip(sampled, rows, strict=True))
+    for own, row in pairs:
+        if None not in (own.id, row.id) and str(own.id) != str(row.id):
+            raise ValueError(f"row {own.line} has the id {row.id}, and its samples {own.id}")
+    if all(None not in (own.id, row.id) for own, row in pairs) or not any(e.text for e in sampled):
+        return
+    if all(row.row and row.prompt is None for row in rows):
+        raise ValueError("give input_field or template, so that the rows can be told from others")
+    if not any(row.text for row in rows):
+        return
+    place = first_mismatch([own.text for own in sampled], [row.text for row in rows])
+    if place is not None:
+        own, row = pairs[place]
+        raise ValueError(
+            f"row {row.line} asks {row.text[-60:]!r}, and its samples are for {own.text[-60:]!r}; "
+            "give the inputs that were sampled, in their order"
+        )
+
+
 def _paired(own: Example, row: Example) -> Example:
-    if None not in (own.id, row.id) and str(own.id) != str(row.id):
-        raise ValueError(f"row {own.line} has the id {row.id}, and its samples {own.id}")
-    return dataclasses.replace(row, id=own.id if row.id is None else row.id, text=own.text)
+    known = {"id": own.id if row.id is None else row.id, "text": row.text or own.text}
+    return dataclasses.replace(row, in_thought=own.in_thought, **cast(dict, known))
 
 
 def _check_one_run(samples: list[Sample], method: str) -> None:
@@ -109,7 +162,7 @@ def _check_one_run(samples: list[Sample], method: str) -> None:
 class _SavedOutputs(Outputs):
     """One line's saved runs, as an engine would give them."""
 
-    def __init__(self, samples: Sequence[Sample]):
+    def __init__(self, samples: Sequence[Sample], cut: str | None):
         found = [h for sample in samples for h in sample.hypotheses]
         if any(h.log_weight is None for h in found):
             raise ValueError(f"{samples[0].method} is a search, so its samples give no estimate")
@@ -117,7 +170,9 @@ class _SavedOutputs(Outputs):
         self.valid = np.arange(max(counts.max(), 1)) < counts[:, None]
         self.tokens, self.texts = [tuple(h.tokens) for h in found], [h.text for h in found]
         self.hides_tokens = np.array(["hidden_tokens" in sample.warnings for sample in samples])
-        self.error_bars = METHODS.get(samples[0].method, Strategy).error_bars
+        self.error_bars = strategy_of(samples[0]).error_bars
+        rules = (own.cut_rule for own in samples if not all(h.finished for h in own.hypotheses))
+        self.cut_rule = cut or next(rules, "text")
 
         def table(values: list, empty: float = -np.inf) -> Any:
             filled = np.full(self.valid.shape, empty)
@@ -140,3 +195,8 @@ class _SavedOutputs(Outputs):
         blank: dict[str, Any] = dict.fromkeys(Beams._fields)
         blank.update(known, valid=self.valid, report=report)
         self.beams = Beams(**blank)
+        if not constraint and weights_are_uneven(known["log_weight"]):
+            self.evidence, self.error_bars = (
+                self.evidence.with_sure_weights(),
+                ErrorBars.ONLY_BOUNDS,
+            )

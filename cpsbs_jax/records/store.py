@@ -1,16 +1,18 @@
 """A JSON Lines output that grows input by input, with the notes on its run beside it."""
 
+import collections
 import contextlib
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 from cpsbs_jax.common import storage
 from cpsbs_jax.common.checked import option
-from cpsbs_jax.data.options import FileOptions
+from cpsbs_jax.data.options import FileOptions, TableOptions
 from cpsbs_jax.engines.model import Model
 from cpsbs_jax.records import migrations, paths
 from cpsbs_jax.records.jsonl import NOTES_FORMAT, Record, from_line, notes_of, to_json, to_line
@@ -25,28 +27,52 @@ class OutputOptions(FileOptions):
     output: paths.Name | None = option(
         None, str, "A JSON Lines file, or -; without it, a table is shown."
     )
-    resume: bool = option(False, bool, "Finish the output of a run that was cut off.")
+    resume: bool = option(False, bool, "Go on from what the output holds. That is the default.")
+    overwrite: bool = option(False, bool, "Replace an output that holds something else.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.resume and self.overwrite:
+            raise ValueError("give --resume or --overwrite, not both")
         if self.resume and not self.output:
             raise ValueError("--resume needs --output")
         if self.resume and paths.is_stream(str(self.output)):
             raise ValueError(f"--resume needs a regular file as --output, not {self.output}")
 
     @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        """A default that has changed since a stored run began keeps the value that it had."""
+        options = super().of(given)
+        kept = {} if options.overwrite else stored_notes(options).get("kept_defaults", {})
+        kept = {name: own for name, own in kept.items() if name in cls.names()}
+        return super().of(kept | dict(given)) if kept else options
+
+    @classmethod
     def names_for_sampling(cls) -> set[str]:
         """Of a class that has these options and those of sampling, the latter."""
-        return set(cls.names()) - set(OutputOptions.names())
+        return set(cls.names()) - {*OutputOptions.names(), *TableOptions.names(), "cut"}
 
 
 def stored_notes(options: OutputOptions) -> dict[str, Any]:
     """The notes of the run that a job with these options would go on with; empty if none."""
-    if not (options.resume and options.output):
+    if not options.output or paths.is_stream(options.output):
         return {}
-    final = paths.resolved(options.output)
+    path = _in_progress(paths.resolved(options.output))
+    if not paths.has_content(path):
+        return {}
+    if not options.overwrite:
+        return migrations.upgraded(notes_of(path))
+    # Even under `overwrite`, a run that was killed goes on.
+    with contextlib.suppress(ValueError):
+        stored = notes_of(path)
+        if stored.get("edition") == migrations.EDITION and not stored.get("complete"):
+            return stored
+    return {}
+
+
+def _in_progress(final: Path) -> Path:
     partial = paths.partial_path(final)
-    return migrations.upgraded(notes_of(partial if partial.exists() else final))
+    return partial if paths.has_content(partial) else final
 
 
 def dated(model: Model, stored: dict[str, Any]) -> Model:
@@ -84,28 +110,58 @@ class Sink:
 
 
 class RecordFile(Sink):
-    """Over an existing file, a run goes to NAME.partial and takes the file's place when whole."""
+    """It goes on from the same run's records, and leaves any others alone unless told to.
+
+    Over others, a run goes to NAME.partial, and takes their place only when it is whole.
+    """
 
     def __init__(self, final: Path, notes: Notes, options: OutputOptions):
         peers = ("torch", "transformers") if notes.settings.get("backend") == "transformers" else ()
-        self._final, self._described = final, notes
+        self._final, self._described, self._overwrite = final, notes, options.overwrite
         self._notes: dict[str, Any] = {"format": NOTES_FORMAT, "edition": migrations.EDITION}
         self._notes |= {"settings": notes.settings, "versions": versions(*peers)} | notes.facts
-        partial, occupied = paths.partial_path(final), _has_content(final)
-        self._path = partial if partial.exists() or (occupied and not options.resume) else final
-        self._stored: dict[str, Any] = {}
+        self._path, self._stored = _in_progress(final), stored_notes(options)
         self._kept_bytes, self._begun = 0, False
-        if options.resume and _has_content(self._path):
-            self._stored = stored_notes(options)
-            if not self._stored:
-                missing = paths.notes_path(self._path)
-                raise ValueError(f"cannot go on with {final}: {missing} is missing")
-            settings = migrations.comparable(notes.settings, self._stored)
-            require_same(self._stored["settings"], settings, self._path, _FREE)
+        self._copy: Path | None = None  # where the figures of an older grader are to go
+        if not paths.has_content(self._path):
+            return
+        try:
+            self._take_up(notes)
+        except ValueError as error:
+            if not options.overwrite:
+                raise paths.occupied(final, error) from None
+            self._start_beside()
+
+    def _take_up(self, notes: Notes) -> None:
+        if not self._stored:
+            raise ValueError(f"{self._path} holds something, and no notes say that it is this run")
+        is_regraded = migrations.is_regraded(self._stored, notes, self._path)
+        free = [*_FREE, *migrations.unchecked(self._stored, is_regraded)]
+        settings = migrations.comparable(notes.settings, self._stored)
+        is_current = self._stored.get("edition") == migrations.EDITION
+        require_same(self._stored["settings"], settings, self._path, free, is_current)
+        if kept := self._stored.get("kept_defaults"):
+            self._notes["kept_defaults"] = kept
+        if is_regraded:
+            names = (f"{self._final.name}.old{n or ''}" for n in itertools.count())
+            self._copy = next(p for p in map(self._final.with_name, names) if not p.exists())
+            self._stored = {}
+
+    def _start_beside(self) -> None:
+        self._stored, self._kept_bytes = {}, 0
+        if paths.has_content(self._final):
+            self._path = paths.partial_path(self._final)
 
     def kept(self, kind: type[Record], lines: Sequence[int], per_input: int) -> Iterator[Record]:
-        if not self._stored:
-            return
+        if self._overwrite and self._stored:
+            try:
+                collections.deque(self._read(kind, lines, per_input), maxlen=0)
+            except ValueError:
+                self._start_beside()
+        return self._read(kind, lines, per_input) if self._stored else iter(())
+
+    def _read(self, kind: type[Record], lines: Sequence[int], per_input: int) -> Iterator[Record]:
+        self._kept_bytes = 0
         count = sum(1 for _ in storage.whole_lines(self._path))
         whole = itertools.islice(storage.whole_lines(self._path), count - count % per_input)
         for number, text in enumerate(whole):
@@ -122,6 +178,8 @@ class RecordFile(Sink):
             yield record
 
     def corrected(self, lines_left: Sequence[int]) -> list[str]:
+        if self._copy:
+            return [f"an older version graded this run; its figures are kept in {self._copy.name}"]
         place = f"line {lines_left[0]}" if lines_left else None
         message = self._kept_bytes and migrations.corrected(self._stored, self._described, place)
         self._notes |= {"corrected": message} if message else {}
@@ -130,7 +188,10 @@ class RecordFile(Sink):
     def add(self, records: list[Any]) -> None:
         if not self._begun:
             # Nothing is touched until there is a result. The old records go before the old notes.
-            self._path.touch()
+            if self._copy:
+                shutil.copy(self._path, self._copy)
+                shutil.copy(paths.notes_path(self._path), paths.notes_path(self._copy))
+            storage.create_like(self._path, self._final)
             os.truncate(self._path, self._kept_bytes)
             self._write_notes(self._path, {"complete": False})
             self._begun = True
@@ -139,15 +200,14 @@ class RecordFile(Sink):
 
     def finish(self, results: dict[str, Any]) -> None:
         self.add([])
-        complete = self._notes.get("samples_complete", True)
-        self._write_notes(self._final, {"complete": complete} | results)
+        self._write_notes(self._final, {"complete": True} | results)
         if self._path != self._final:
             self._path.replace(self._final)
             paths.notes_path(self._path).unlink()
 
     def _write_notes(self, records: Path, more: dict[str, Any]) -> None:
         text = to_json(self._notes | more, indent=2) + "\n"
-        storage.write_whole(paths.notes_path(records), text)
+        storage.write_whole(paths.notes_path(records), text, like=self._path)
 
 
 @contextlib.contextmanager
@@ -161,7 +221,3 @@ def opened(options: OutputOptions, notes: Notes) -> Iterator[Sink]:
         final = paths.resolved(options.output)
         with storage.alone_with(final):
             yield RecordFile(final, notes, options)
-
-
-def _has_content(path: Path) -> bool:
-    return path.exists() and path.stat().st_size > 0

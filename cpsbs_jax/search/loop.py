@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from cpsbs_jax.common import programs
 from cpsbs_jax.common.hardware import rooms, tuning
 from cpsbs_jax.search import batch, lanes
 from cpsbs_jax.search.cache.base import Stepper
@@ -52,6 +53,7 @@ def decode(
         raise ValueError(f"every input array needs a leading axis of {len(keys)}, as keys has")
     rules = Rules(strategy, target or Target(), tuple(decoder.eos_ids), max_new_tokens, per_token)
     rules.check()
+    programs.make_room()
     stepper, starts = (
         Stepper(decoder, params, rules),
         Starts(keys, given, jnp.ones(keys.shape, bool)),

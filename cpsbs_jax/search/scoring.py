@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from cpsbs_jax.common import programs
 from cpsbs_jax.targets.target import Target
 from cpsbs_jax.types import Decoder, HasForward, PyTree
 
@@ -62,6 +63,7 @@ def sequence_log_probs(
     Returns:
         Two arrays [B, n]: under `target`, and under the model.
     """
+    programs.make_room()
     per_token = functools.partial(token_log_probs, target or Target())
 
     def one(inputs: PyTree, tokens: Array, length: Array) -> Array:

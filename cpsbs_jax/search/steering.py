@@ -35,8 +35,10 @@ class Steering(NamedTuple):
 
 
 def log_factors(target: Target, strategy: Strategy, steering: Steering, beam: Hypotheses) -> Array:
-    """log ψ of each child [K, V]. A sequence that the length limit cuts has ψ = 0."""
+    """log ψ of each child [K, V]."""
     steps_left = beam.tokens.shape[1] - beam.step - 1
+    if target.cut_counts:
+        beam = beam._replace(ends=beam.ends | (steps_left == 0))
     factors = jnp.where(beam.ends | (steps_left > 0), 0.0, -jnp.inf).astype(jnp.float32)
     if target.constraint is not None:
         factors = target.constraint.log_factors(steering.state, steps_left, strategy.weighted)

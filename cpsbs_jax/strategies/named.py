@@ -36,6 +36,12 @@ _OWNERS = {"length_model": "beam"} | {
 }
 
 
+def default_method(options: MethodOptions) -> str:
+    """`pivotal`, unless an option of the paper's method is given."""
+    owners = (method for name, method in _OWNERS.items() if getattr(options, name) is not None)
+    return "cpsbs" if "cpsbs" in owners else DEFAULT_METHOD
+
+
 def method_name(method: Method) -> str:
     """What records call a method."""
     if isinstance(method, str):

@@ -22,8 +22,9 @@ class Target(struct.PyTreeNode):
     `stop` [states, V] is an automaton over tokens that starts in state 0; a sequence ends, as it
     does at an end token, on reaching state −1.
 
-    Under a `constraint` or a `potential` the weights are those of p(y)·φ(y) over the sequences that
-    finish, with φ = 0 outside the constraint. They sum to an estimate of Z = Σ p(y)·φ(y).
+    Under a `constraint` or a `potential` the weights are those of p(y)·φ(y) with φ = 0 outside the
+    constraint. They sum to an estimate of Z = Σ p(y)·φ(y). A sequence that the length limit cuts is
+    judged as it stands, as if it had finished; with `cut_counts=False` it has φ = 0.
     """
 
     temperature: Array | float = 1.0
@@ -34,6 +35,7 @@ class Target(struct.PyTreeNode):
     stop: ArrayLike | None = None
     constraint: Constraint | None = None
     potential: Potential | None = struct.field(pytree_node=False, default=None)
+    cut_counts: bool = struct.field(pytree_node=False, default=True)
 
     @property
     def conditions(self) -> bool:

@@ -2,9 +2,11 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 from cpsbs_jax.common.checked import option
+from cpsbs_jax.data.example import Example
 from cpsbs_jax.engines.options import DecodeOptions
 from cpsbs_jax.records.store import OutputOptions, stored_notes
 
@@ -40,11 +42,13 @@ def split(budget: int, constrained: bool, least_runs: int = 1) -> Split:
     return Split(math.ceil(budget / runs), runs)
 
 
-def spent(options: Budgeted, constrained: bool, least_runs: int = 1) -> Budgeted:
+def spent(options: Budgeted, examples: Sequence[Example], least_runs: int = 1) -> Budgeted:
     """The options with the k and the repeats of their budget. These are what runs and is stored."""
     if options.budget is None:
         return options
-    k, repeats = split(options.budget, constrained, least_runs)
+    k, repeats = split(options.budget, options.constrains(examples), least_runs)
+    if counts := [len(example.choices.labels) for example in examples if example.choices]:
+        k, repeats = max(counts) * (1 + len(options.stops)), 1  # one run holds every option
     begun = stored_notes(options).get("settings", {})
     if begun.get("budget") == options.budget:
         k, repeats = begun["k"], begun["repeats"]

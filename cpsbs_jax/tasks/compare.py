@@ -1,123 +1,205 @@
 """From two evaluations on the same inputs to their paired differences."""
 
+import dataclasses
 import os
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from cpsbs_jax.common import storage
+from cpsbs_jax.data.pairing import first_mismatch
 from cpsbs_jax.estimators.intervals import pooling
 from cpsbs_jax.estimators.intervals.pooling import Term
+from cpsbs_jax.grading.corpus_scores import middle_95
 from cpsbs_jax.records import paths
-from cpsbs_jax.records.corpus import Name, pooled_warnings, range_of, terms_of
-from cpsbs_jax.records.jsonl import Stored, each_record, notes_of, to_line
-from cpsbs_jax.records.kinds import Answers, Comparison, Estimate, as_figure
+from cpsbs_jax.records.corpus import pooled_warnings, scores_of
+from cpsbs_jax.records.figures import MAJORITY_CORRECT, Name, range_of, terms_of
+from cpsbs_jax.records.jsonl import Stored, each_record, notes_of, refuse_unfinished, to_line
+from cpsbs_jax.records.kinds import Answers, Comparison, Decision, Estimate, as_figure
+
+Graded: TypeAlias = Estimate | Answers | Decision
 
 
-class _Column(NamedTuple):
-    """One metric of one side. An input is "line N", or "id X" if both sides have ids."""
+class _Side:
+    """One of the two runs. An input is "line N", or "id X" if both sides have ids."""
+
+    def __init__(self, name: str, stored: Stored[Any], encoding: str):
+        refuse_unfinished(stored)
+        self.name, self.notes = name, notes_of(stored)
+        self.records: list[Graded] = list(each_record(stored, encoding))
+        if not self.records or not all(isinstance(r, Graded) and r.line for r in self.records):
+            raise ValueError(f"{name} must hold the records of `estimate`, `answers` or `mbr`")
+        self.by_id = all(record.id is not None for record in self.records)
+
+    def input_of(self, record: Graded) -> str:
+        return f"id {record.id}" if self.by_id else f"line {record.line}"
+
+    def inputs(self) -> dict[str, Graded]:
+        first: dict[str, Graded] = {}
+        for record in self.records:
+            other = first.setdefault(self.input_of(record), record)
+            if other.line != record.line:
+                lines = f"lines {other.line} and {record.line}"
+                raise ValueError(f"{self.name} has id {record.id} on {lines}")
+        return first
+
+    def setting(self, name: str) -> Any:
+        return self.notes.get("settings", {}).get(name)
+
+    @property
+    def judged_by(self) -> str | None:
+        """The metric behind `correct`."""
+        named = (r.metric for r in self.records if isinstance(r, Answers) and r.metric)
+        return next(named, self.setting("metric") if self.setting("command") == "answers" else None)
+
+
+@dataclasses.dataclass
+class _Column:
+    """One metric of one side."""
 
     name: Name
-    terms: dict[str, Term]
-    warnings: list[str]
+    terms: dict[str, Term] = dataclasses.field(default_factory=dict)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    cut_mass: float = 0.0
 
 
 def compare(
-    a: Stored[Any], b: Stored[Any], output: paths.Name | None, encoding: str = "utf-8"
+    a: Stored[Any], b: Stored[Any], output: paths.Name | None, encoding: str, overwrite: bool
 ) -> tuple[list[Comparison], list[str]]:
     """A record for each metric that both sides have, and notes on what is left out."""
     files = [side for side in (a, b) if isinstance(side, str | os.PathLike)]
     paths.check_outputs([output], paths.with_notes(*files))
-    sides = {"a": list(each_record(a, encoding)), "b": list(each_record(b, encoding))}
-    for side, records in sides.items():
-        if not records or not all(isinstance(r, Estimate | Answers) and r.line for r in records):
-            raise ValueError(f"{side} must hold the records of `estimate` or of `answers`")
-    by_id = all(record.id is not None for records in sides.values() for record in records)
-    _check_pairs(sides, by_id)
+    ours, theirs = _Side("a", a, encoding), _Side("b", b, encoding)
+    ours.by_id = theirs.by_id = ours.by_id and theirs.by_id
+    pairs = _pairs(ours, theirs)
+    if None not in (judges := (ours.judged_by, theirs.judged_by)) and judges[0] != judges[1]:
+        raise ValueError("a is judged by {}, and b by {}".format(*judges))
     notes: list[str] = []
-    ours, theirs = (_columns(side, records, by_id, notes) for side, records in sides.items())
-    if not ours.keys() & theirs.keys():
-        have = [", ".join(columns) or "none" for columns in (ours, theirs)]
-        raise ValueError(f"a and b share no metric: a has {have[0]}, and b has {have[1]}")
-    notes += [f"only one side has {metric}" for metric in sorted(ours.keys() ^ theirs.keys())]
-    stored = [notes_of(a), notes_of(b)]
-    digests = {each.get("settings", {}).get("references_sha256") for each in stored}
-    if len(digests - {None}) > 1 and not by_id:
-        notes.append("a and b were scored against different references")
-    if any(each.get("complete") is False for each in stored):
-        notes.append("a run did not finish, so lines are missing")
-    found = [_compare(m, ours[m], theirs[m]) for m in ours if m in theirs]
+    if any(isinstance(record, Decision) for record in pairs[0]):
+        found = _of_choices(pairs)
+    else:
+        found = _of_means(_columns(ours, notes), _columns(theirs, notes), notes)
     if output:
-        paths.write_text(output, "".join(map(to_line, found)))
+        paths.write_text(output, "".join(map(to_line, found)), overwrite)
     return found, notes
 
 
-def _input(record: Estimate | Answers, by_id: bool) -> str:
-    return f"id {record.id}" if by_id else f"line {record.line}"
+def _pairs(ours: _Side, theirs: _Side) -> list[tuple[Graded, Graded]]:
+    """The first record of each input, on both sides."""
+    a, b = ours.inputs(), theirs.inputs()
+    for name in a | b:
+        if name not in a or name not in b:
+            has, lacks = "ab" if name in a else "ba"
+            raise ValueError(f"a and b do not pair up: {has} has {name}, and {lacks} lacks it")
+        golds = set(a[name].references), set(b[name].references)
+        # The same option is a letter in one run and a text in another.
+        if all(golds) and golds[0] != golds[1] and _by_letter(ours) == _by_letter(theirs):
+            raise ValueError(f"a and b do not pair up: their gold answers differ at {name}")
+    pairs = [(a[name], b[name]) for name in a]
+    if not ours.by_id:
+        _check_same_inputs(ours, theirs, pairs)
+    return pairs
 
 
-def _check_pairs(sides: dict[str, list], by_id: bool) -> None:
-    first: dict[str, dict[str, Estimate | Answers]] = {side: {} for side in sides}
-    for side, records in sides.items():
-        for record in records:
-            other = first[side].setdefault(_input(record, by_id), record)
-            if other.line != record.line:
-                raise ValueError(
-                    f"{side} has id {record.id} on lines {other.line} and {record.line}"
-                )
-    for side, other_side in ("ab", "ba"):
-        for name, record in first[side].items():
-            partner = first[other_side].get(name)
-            if partner is None:
-                raise ValueError(
-                    f"a and b do not pair up: {side} has {name}, and {other_side} lacks it"
-                )
-            golds = [set(getattr(each, "references", ())) for each in (record, partner)]
-            if all(golds) and golds[0] != golds[1]:
-                raise ValueError(f"a and b do not pair up: their gold answers differ at {name}")
+def _by_letter(side: _Side) -> bool:
+    return side.notes.get("table", {}).get("letters", False)
 
 
-def _columns(side: str, records: list, by_id: bool, notes: list[str]) -> dict[str, _Column]:
+def _check_same_inputs(ours: _Side, theirs: _Side, pairs: list[tuple[Graded, Graded]]) -> None:
+    """Lines that have no ids must be the same rows, or ask the same questions."""
+
+    def both(value: object, other: object) -> bool:
+        return value is not None and value == other
+
+    same_rows = both(ours.notes.get("rows_sha256"), theirs.notes.get("rows_sha256"))
+    same_golds = ours.setting("references_sha256") == theirs.setting("references_sha256")
+    sources = [[record.source or "" for record in side] for side in zip(*pairs, strict=True)]
+    advice = "give both runs an --id_field, if they are the same"
+    if all(map(any, sources)):
+        if not same_rows and (place := first_mismatch(*sources)) is not None:
+            line = pairs[place][0].line
+            raise ValueError(
+                f"a and b do not pair up: their inputs differ at line {line}; {advice}"
+            )
+    elif ours.notes and theirs.notes:  # records without their sources have only their notes
+        has_golds = ours.setting("references_sha256") not in (None, storage.digest(None))
+        same_inputs = both(ours.setting("input_sha256"), theirs.setting("input_sha256"))
+        if not (same_golds and (has_golds or same_inputs or same_rows)):
+            raise ValueError(f"a and b do not pair up: their inputs or references differ; {advice}")
+
+
+def _columns(side: _Side, notes: list[str]) -> dict[str, _Column]:
     """For each metric, its first method and estimator."""
     columns: dict[str, _Column] = {}
-    for record in records:
+    for record in side.records:
+        assert not isinstance(record, Decision)
         for name, term in terms_of(record):
-            column = columns.setdefault(name.metric, _Column(name, {}, []))
+            column = columns.setdefault(name.metric, _Column(name))
             used = " ".join(column.name[:2])
-            note = f"{side} has several estimates of {name.metric}; {used} is used"
+            note = f"{side.name} has several estimates of {name.metric}; {used} is used"
             if name[:2] != column.name[:2]:
-                notes += [note] * (note not in notes)
-            elif _input(record, by_id) in column.terms:
-                raise ValueError(f"{side} has {_input(record, by_id)} twice")
+                notes += [] if note in notes else [note]
+            elif side.input_of(record) in column.terms:
+                raise ValueError(f"{side.name} has {side.input_of(record)} twice")
             elif term is not None:
-                column.terms[_input(record, by_id)] = term
-                column.warnings.extend(record.warnings)
+                column.terms[side.input_of(record)] = term
+                column.name = name if column.name.unbiased else column.name
+                column.warnings += record.warnings
+                column.cut_mass += record.unfinished_mass or 0
     return columns
 
 
-def _compare(metric: str, a: _Column, b: _Column) -> Comparison:
+def _of_means(a: dict[str, _Column], b: dict[str, _Column], notes: list[str]) -> list[Comparison]:
+    if not a.keys() & b.keys():
+        have = [", ".join(columns) or "none" for columns in (a, b)]
+        raise ValueError(f"a and b share no metric: a has {have[0]}, and b has {have[1]}")
+    notes += [f"only one side has {metric}" for metric in sorted(a.keys() ^ b.keys())]
+    return [_difference(metric, a[metric], b[metric]) for metric in a if metric in b]
+
+
+def _difference(metric: str, a: _Column, b: _Column) -> Comparison:
     for name in sorted(a.terms.keys() ^ b.terms.keys()):
         raise ValueError(f"a and b do not pair up: only one has {metric} for {name}")
-    pairs = [(term, -b.terms[name]) for name, term in a.terms.items()]
-    terms = [term for pair in pairs for term in pair]
-    if len({term.estimate.shape for term in terms}) != 1:
+    if len({term.estimate.shape for side in (a, b) for term in side.terms.values()}) != 1:
         raise ValueError(f"{metric} has no values, or has different lengths in a and b")
-    bar = pooling.sampling_bar(terms, len(pairs))
-    if bar.interval and np.array_equal(*bar.interval):
+    ours, theirs = (pooling.weighted([side.terms[name] for name in a.terms]) for side in (a, b))
+    against, inputs = [-term for term in theirs], len(ours)
+    bar = pooling.sampling_bar(ours + against, inputs)
+    if bar.interval and np.array_equal(*bar.interval) and metric != MAJORITY_CORRECT:
         bar = bar._replace(interval=None)  # repeats that agree prove nothing
     within = range_of(metric)
     span = within and (within[0] - within[1], within[1] - within[0])
-    brackets = np.array([one.bracket + other.bracket for one, other in pairs])
+    brackets = pooling.brackets_of(ours) + pooling.brackets_of(against)
     wider = pooling.over_inputs(brackets, bar.interval, span)
-    means = [np.mean([term.estimate for term in side.terms.values()], axis=0) for side in (a, b)]
     intervals = (np.clip(each, *span) if each and span else each for each in (bar.interval, wider))
     return Comparison(
         metric,
         as_figure(bar.estimate),
         interval=as_figure(next(intervals)),
         interval_over_inputs=as_figure(next(intervals)),
-        a=as_figure(means[0]),
-        b=as_figure(means[1]),
-        inputs=len(pairs),
+        a=as_figure(np.mean([term.estimate for term in ours], axis=0)),
+        b=as_figure(np.mean([term.estimate for term in theirs], axis=0)),
+        inputs=inputs,
         unbiased=a.name.unbiased and b.name.unbiased,
         warnings=pooled_warnings(bar, a.warnings + b.warnings),
+        a_unfinished_mass=a.cut_mass / inputs or None,
+        b_unfinished_mass=b.cut_mass / inputs or None,
     )
+
+
+def _of_choices(pairs: list[tuple[Any, Any]]) -> list[Comparison]:
+    """Corpus scores, by the paired bootstrap. One run does not show how its choices would vary."""
+    if not all(isinstance(record, Decision) for record in pairs[0]):
+        raise ValueError("only one of a and b is a run of `mbr`")
+    scored = [pair for pair in pairs if pair[0].references and pair[1].references]
+    if not scored:
+        raise ValueError("a run of `mbr` needs --references to be compared")
+    if scored[0][0].tokenize != scored[0][1].tokenize:
+        raise ValueError("a and b have different tokenizers for BLEU")
+    ours, theirs = (scores_of(list(side)) for side in zip(*scored, strict=True))
+    found = []
+    for metric, a, b in zip(ours, ours.values(), theirs.values(), strict=True):
+        wider = middle_95(a.resampled() - b.resampled(), len(scored))
+        figures = a.score - b.score, None, wider, a.score, b.score
+        found.append(Comparison(metric, *figures, len(scored), unbiased=True))
+    return found

@@ -1,6 +1,7 @@
 """What every task is: checked when it is made, and then run to its output."""
 
 import abc
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
@@ -37,6 +38,9 @@ class Job(abc.ABC, Generic[Record]):
     def describe(self, notes: Notes) -> None:
         """Notes all that decides the records, so that only the same job can go on with them."""
 
+    def close(self) -> None:
+        """Ends any processes that it started."""
+
 
 class Listener(Protocol):
     """A terminal, or a list."""
@@ -56,10 +60,15 @@ class Outcome(NamedTuple):
 
 def run(job: Job, listener: Listener, text_output: str | None = None) -> Outcome:
     """Runs what the job's output still lacks. Nothing that the job reads is written over."""
-    notes, outputs = Notes(job.command), [job.options.output, text_output]
+    notes, outputs = Notes(job.command, job.options.output), [job.options.output, text_output]
     if any(outputs):
         job.describe(notes)
         paths.check_outputs(outputs, notes.files)
+    with contextlib.closing(job):
+        return _run(job, notes, listener)
+
+
+def _run(job: Job, notes: Notes, listener: Listener) -> Outcome:
     if jax.process_index():  # only process 0 reads and writes
         for _ in job.records(_agreed(0)):
             pass
@@ -84,7 +93,11 @@ def run(job: Job, listener: Listener, text_output: str | None = None) -> Outcome
             written += len(records)
             listener.add(records, written // per_input)
         outcome = Outcome(corpus.means(), notices.messages())
-        means = {"corpus_means": outcome.corpus_means} if job.kind in (Estimate, Answers) else {}
+        means = (
+            {"corpus_means": outcome.corpus_means}
+            if job.kind in (Estimate, Answers) or outcome.corpus_means
+            else {}
+        )
         sink.finish(means | {"warnings": known + outcome.warnings})
     return outcome
 

@@ -3,31 +3,33 @@
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import cast
 
 import numpy as np
 
 from cpsbs_jax.common.checked import option
-from cpsbs_jax.data.example import Example
+from cpsbs_jax.data.example import Example, have_references
+from cpsbs_jax.data.options import TableOptions
 from cpsbs_jax.engines.options import CONSTRAINTS
 from cpsbs_jax.estimators.weighted import weights_are_unusable
-from cpsbs_jax.grading.metrics import SACREBLEU_METRICS, Metric, splits_at_spaces, text_metric
+from cpsbs_jax.grading.metrics import SACREBLEU_METRICS, Metric, text_metric, tokenizer_for
 from cpsbs_jax.grading.options import MetricOptions
 from cpsbs_jax.grading.utilities import expected_utilities
 from cpsbs_jax.records.jsonl import Stored
-from cpsbs_jax.records.kinds import Decision, Sample
+from cpsbs_jax.records.kinds import Decision, Sample, together
 from cpsbs_jax.records.notes import Notes
 from cpsbs_jax.records.saved import Saved
 from cpsbs_jax.records.store import OutputOptions
 from cpsbs_jax.tasks.job import Job
 from cpsbs_jax.tasks.sample import SampleOptions, Sampling
-from cpsbs_jax.text.scripts import is_unspaced
+from cpsbs_jax.text.scripts import bleu_tokenizer
 
 # The search for more candidates holds its memory beside the sampler's, so its batch is small.
 _SEARCH_BATCH = 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class MbrOptions(MetricOptions, OutputOptions):
+class MbrOptions(MetricOptions, TableOptions, OutputOptions):
     utility: str | Metric = option(
         "chrf", str, "chrf, bleu, wer, f1, or your own as module:function."
     )
@@ -38,7 +40,9 @@ class MbrOptions(MetricOptions, OutputOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        text_metric(self.utility, self.tokenize)  # a mistake is refused before the model loads
+        text_metric(
+            self.utility, self.tokenize or "13a"
+        )  # a mistake is refused before the model loads
         if self.aggregate and self.utility not in SACREBLEU_METRICS:
             raise ValueError("aggregate needs the utility chrf or bleu, whose n-grams it adds up")
 
@@ -58,6 +62,7 @@ class Deciding(Job[Decision]):
     ):
         self._candidates, self.options, self._pools, self._search = candidates, options, None, None
         self.examples, self.warnings = candidates.examples, list(candidates.warnings)
+        self._tokenize = options.tokenize or tokenizer_for(self.examples)
         if search_width and isinstance(candidates, Sampling):
             searching = _search_options(candidates.options, search_width)
             self._search = Sampling(candidates.inputs.model, self.examples, searching)
@@ -77,8 +82,10 @@ class Deciding(Job[Decision]):
         else:
             notes.has_options(self.options, unused=SampleOptions.names_for_sampling())
             notes.has_saved(self._candidates, by_line=True)
+        if self.examples and have_references(self.examples):
+            notes.has_references(self.examples)
         notes.has_saved(self._pools, "pseudo_references")
-        notes.has_signatures([self.options.utility], self.options.tokenize, [])
+        notes.has_signatures([self.options.utility], self._tokenize, [])
 
     def records(self, skip: int = 0) -> Iterator[list[Decision]]:
         examples, candidates = self.examples[skip:], self._candidates
@@ -89,7 +96,13 @@ class Deciding(Job[Decision]):
         found = _each_line(self._search.records(skip)) if self._search else itertools.repeat([])
         for example, samples, searched in zip(examples, lines, found, strict=False):
             references = self._pools.of(example) if self._pools else samples
-            yield [decide(example, [*samples, *searched], references, self.options)]
+            decision = decide(example, [*samples, *searched], references, self.options)
+            if example.golds:
+                known = {"source": example.text, "tokenize": self._tokenize, "group": example.group}
+                decision = dataclasses.replace(
+                    decision, references=example.golds, **cast(dict, known)
+                )
+            yield [decision]
 
 
 def _each_line(parts: Iterable[Iterable[Sample]]) -> Iterator[list[Sample]]:
@@ -99,17 +112,17 @@ def _each_line(parts: Iterable[Iterable[Sample]]) -> Iterator[list[Sample]]:
 
 def _search_options(sampling: SampleOptions, width: int) -> SampleOptions:
     """Length-normalised beam search on the model's own distribution, within the same limits."""
-    kept = ("max_new_tokens", "stop", "memory_gb", *CONSTRAINTS)
+    kept = ("max_new_tokens", "cut", "stop", "memory_gb", *CONSTRAINTS)
     limits = {name: getattr(sampling, name) for name in kept}
     limits["batch_size"] = min(sampling.batch_size or _SEARCH_BATCH, _SEARCH_BATCH)
-    return SampleOptions.of(limits | {"method": "beam", "k": width, "length_penalty": 1})
+    return SampleOptions(method="beam", k=width, length_penalty=1, **limits)
 
 
 def decide(
     example: Example, samples: list[Sample], references: list[Sample], options: MbrOptions
 ) -> Decision:
     """The minimum Bayes risk choice for one line. Ties go to the more probable candidate."""
-    line = example.line
+    line, cut = example.line, getattr(options, "cut", None)
     hypotheses = sorted((h for s in samples for h in s.hypotheses), key=lambda h: -h.log_prob)
     pool = [h for sample in references for h in sample.hypotheses]
     if not hypotheses or not pool:
@@ -117,29 +130,28 @@ def decide(
         return Decision(line, "", None, [], warnings=codes, id=example.id)
     if len({h.log_weight is None for h in pool}) > 1:
         raise ValueError(f"line {line} mixes the results of a search with weighted samples")
-    if pool[0].log_weight is None:
+    is_weighted = pool[0].log_weight is not None
+    if not is_weighted:
         # A search has no weights: each distinct result counts once, by its probability.
         pool = list({tuple(h.tokens): h for h in pool}.values())
     log_weights = [h.log_prob if h.log_weight is None else h.log_weight for h in pool]
-    candidates = list(dict.fromkeys(h.text for h in hypotheses))
-    texts, utility = [h.text for h in pool], options.utility
+    candidates = list(dict.fromkeys(h.text for h in together(samples, cut).eligible))
+    # One that counts as wrong is no text to agree with.
+    is_wrong = together(references, cut).cut_rule == "wrong"
+    texts = [h.text if h.finished or not is_wrong else "" for h in pool]
+    tokenize = options.tokenize or bleu_tokenizer(texts)
     utilities = expected_utilities(
-        candidates, texts, log_weights, utility, options.tokenize, example, options.aggregate
+        candidates, texts, log_weights, options.utility, tokenize, example, options.aggregate
     )
     ranked = sorted(zip(candidates, utilities.tolist(), strict=True), key=lambda pair: -pair[1])
     top = [{"text": text, "expected_utility": value} for text, value in ranked[: options.top]]
-    weighted, on_words = (
-        pool[0].log_weight is not None and not references[0].constraint,
-        splits_at_spaces(options.utility, options.tokenize),
-    )
     # The mean total over the runs, as one row of weights.
     mean_weights = np.array([log_weights]) - np.log(len(references))
+    sums_to_one = is_weighted and not references[0].constraint
     warnings = {
-        "unusable_weights": weighted and weights_are_unusable(mean_weights),
-        "unspaced_script": on_words and is_unspaced([ranked[0][0]]),
+        "unusable_weights": sums_to_one and weights_are_unusable(mean_weights),
         "hidden_tokens": any("hidden_tokens" in sample.warnings for sample in samples),
     }
     codes = [code for code, applies in warnings.items() if applies]
-    return Decision(
-        line, *ranked[0], top, sum(not h.finished for h in hypotheses), codes, example.id
-    )
+    unfinished = sum(not h.finished for h in hypotheses)
+    return Decision(line, *ranked[0], top, unfinished, codes, example.id)

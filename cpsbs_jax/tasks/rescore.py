@@ -10,7 +10,7 @@ from cpsbs_jax.engines.input_warnings import InputWarnings
 from cpsbs_jax.engines.loading import check_model
 from cpsbs_jax.engines.model import Model, Pair
 from cpsbs_jax.engines.options import BatchOptions, TargetOptions
-from cpsbs_jax.records.kinds import Hypothesis, Rescored, Sample
+from cpsbs_jax.records.kinds import Hypothesis, Rescored, Sample, together
 from cpsbs_jax.records.notes import Notes
 from cpsbs_jax.records.saved import Saved
 from cpsbs_jax.records.store import OutputOptions
@@ -136,7 +136,7 @@ class Rescoring(Job[Rescored]):
 def _distinct(samples: list[Sample]) -> dict[str, Hypothesis]:
     """Each text, with its most probable spelling."""
     found: dict[str, Hypothesis] = {}
-    for hypothesis in (h for sample in samples for h in sample.hypotheses):
+    for hypothesis in together(samples).eligible:
         rival = found.get(hypothesis.text, hypothesis)
         found[hypothesis.text] = max(rival, hypothesis, key=lambda h: h.model_log_prob or 0)
     return found
@@ -144,7 +144,9 @@ def _distinct(samples: list[Sample]) -> dict[str, Hypothesis]:
 
 def _spells(model: Model, hypothesis: Hypothesis, whole: bool) -> bool:
     """Whether the saved tokens give the saved text here; unless `whole`, more may follow."""
-    if not all(0 <= token < model.vocabulary for token in hypothesis.tokens):
+    if not hypothesis.tokens or not all(
+        0 <= token < model.vocabulary for token in hypothesis.tokens
+    ):
         return False
     text, saved = model.text(hypothesis.tokens).removeprefix(" "), hypothesis.text.removeprefix(" ")
     return text == saved if whole else text.startswith(saved)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -20,7 +21,14 @@ from cpsbs_jax.records.notes import Notes
 from cpsbs_jax.records.store import OutputOptions
 from cpsbs_jax.strategies import ScoredBeam
 from cpsbs_jax.strategies.length_model import LengthModel
-from cpsbs_jax.strategies.named import METHODS, Method, build_strategy, method_name
+from cpsbs_jax.strategies.named import (
+    DEFAULT_METHOD,
+    METHODS,
+    Method,
+    build_strategy,
+    default_method,
+    method_name,
+)
 from cpsbs_jax.tasks.budget import MAX_REPEATS
 from cpsbs_jax.tasks.job import Job, as_begun
 from cpsbs_jax.text.chat import as_messages
@@ -29,11 +37,15 @@ from cpsbs_jax.text.lines import read_parallel
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SampleOptions(DecodeOptions, TableOptions, OutputOptions):
-    method: Method = option("cpsbs", str, f"One of {', '.join(METHODS)}, or module:Class.")
+    method: Method = option(DEFAULT_METHOD, str, f"One of {', '.join(METHODS)}, or module:Class.")
     repeats: int = option(1, int, "Independent runs for each input.", 1, MAX_REPEATS)
+
+    lacks: ClassVar[tuple[str, ...]] = ("group_field",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if "method" not in self.given and self.method == DEFAULT_METHOD:
+            object.__setattr__(self, "method", default_method(self))
         build_strategy(self.method, self)  # a mistake is refused before the model loads
 
 
@@ -99,6 +111,8 @@ class Sampling(Job[Sample]):
                 warnings=[code for code, applies in warnings.items() if applies],
                 messages=as_messages(example.prompt) or [],
                 constraint=constraint,
+                cut=(self.options.cut or "unknown") if outputs.cut[i].any() else None,
+                in_thought=example.in_thought or None,
             )
             records.append(record)
         return records

@@ -24,6 +24,8 @@ _WINDOW = 128
 class ScoreOptions(TargetOptions, TableOptions, OutputOptions):
     end_token: bool = option(True, bool, "Count the end token after a target; or --noend_token.")
 
+    lacks = ("regex_field", "json_schema_field", "group_field")
+
 
 class Scoring(Job[Score]):
     command, kind = "score", Score
@@ -41,6 +43,9 @@ class Scoring(Job[Score]):
         model, self.examples = as_begun(model, examples, options)
         sources = [example.prompt or "" for example in self.examples]
         self._model, self.options = model.for_sources(sources), options
+        for each in (each for each in self.examples if targets is None and len(each.golds) > 1):
+            count = len(each.golds)
+            raise ValueError(f"row {each.line} has {count} references, and score takes one a row")
         self._targets = [each.target for each in self.examples] if targets is None else targets
         encoded = encode_pairs(self._model, sources, self._targets, options.end_token)
         self._pairs, self.warnings = encoded

@@ -35,17 +35,28 @@ class ChatTemplate:
     def prints_date(self) -> bool:
         return "strftime_now" in self.source
 
-    def render(self, messages: list[Message], date: datetime.datetime, opens: bool = True) -> str:
+    def check_arguments(self, arguments: Mapping[str, object]) -> None:
+        for name in arguments:
+            if name in ("messages", "add_generation_prompt") or not re.search(
+                rf"\b{re.escape(name)}\b", self.source
+            ):
+                raise ValueError(f"chat_args has {name!r}, which the chat template does not take")
+
+    def render(
+        self,
+        messages: list[Message],
+        date: datetime.datetime,
+        arguments: Mapping[str, object],
+        opens: bool = True,
+    ) -> str:
         """The messages, followed by the opening of an answer if `opens`."""
         if not self.source:
             raise ValueError("the checkpoint has no chat template")
         try:
             return self._template.render(
-                self._token_names,
+                {"tools": None, "documents": None, **self._token_names, **arguments},
                 messages=messages,
                 add_generation_prompt=opens,
-                tools=None,
-                documents=None,
                 raise_exception=_refuse,
                 strftime_now=date.strftime,
             )

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 MAX_LINE_CHARACTERS = 800_000
@@ -10,10 +11,17 @@ _COMPRESSED = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"B
 _GIVE_ENCODING = "give its encoding, as in --encoding=utf-16 or --encoding=cp1252"
 
 
+def read_bytes(path: str) -> bytes:
+    """Of a file, or of standard input for "-"."""
+    return sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
+
+
 def read_text(path: str, encoding: str = "utf-8", advice: str = _GIVE_ENCODING) -> str:
-    """The text of a file, or of standard input for "-", with no byte-order mark."""
-    data = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
-    name = display_name(path)
+    return as_text(read_bytes(path), display_name(path), encoding, advice)
+
+
+def as_text(data: bytes, name: str, encoding: str, advice: str = _GIVE_ENCODING) -> str:
+    """A file's text, with no byte-order mark."""
     if data.startswith(_COMPRESSED):
         raise ValueError(f"{name} is compressed, or an archive; unpack it, or pipe it to -")
     try:
@@ -36,6 +44,22 @@ def read_lines(path: str, encoding: str = "utf-8", advice: str = _GIVE_ENCODING)
     # Joining files leaves byte-order marks at the start of later lines too.
     lines = [line.lstrip("\ufeff").rstrip("\r") for line in text.split("\n")]
     return lines if lines[-1] else lines[:-1]
+
+
+def each_line(path: str, encoding: str) -> Iterator[str]:
+    """The lines of a JSON Lines file that may be too large to hold."""
+    if path == "-":
+        yield from read_lines(path, encoding)
+        return
+    try:
+        with Path(path).expanduser().open(encoding=encoding) as file:
+            for line in file:
+                if "\0" in line:
+                    raise UnicodeError
+                yield line.lstrip("\ufeff")
+    except (UnicodeError, LookupError):
+        read_text(path, encoding)  # which names the cause
+        raise
 
 
 def read_segments(path: str, encoding: str = "utf-8", jsonl: bool = False) -> list[str]:

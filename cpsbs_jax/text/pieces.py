@@ -77,7 +77,7 @@ class JsonPieces:
         return both.ids[len(head) :] if both.offsets[len(head) - 1][1] <= len(context) else None
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._plain.decode(list(ids))
+        return self._plain.decode(list(ids), skip_special_tokens=False)
 
     def piece(self, token: int) -> str:
         return self._plain.id_to_token(token) or ""

@@ -2,9 +2,10 @@
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from cpsbs_jax.text import thoughts
 from cpsbs_jax.text.chat import ChatTemplate
 from cpsbs_jax.text.pieces import Pieces
 
@@ -18,7 +19,9 @@ class Tokenizer:
 
     def __init__(self, pieces: Pieces, config: dict[str, Any]):
         self.pieces, self.template = pieces, ChatTemplate(config)
-        self._control_ids = frozenset(pieces.controls.values())
+        # The marks of a thought stay in the text, so that it can be told from the answer.
+        marks = thoughts.OPEN, thoughts.CLOSE
+        self._hidden_ids = {token for text, token in pieces.controls.items() if text not in marks}
         texts = sorted(pieces.controls, key=len, reverse=True)
         self._control = re.compile("(" + ("|".join(map(re.escape, texts)) or "(?!)") + ")")
 
@@ -61,7 +64,11 @@ class Tokenizer:
 
     def hidden(self, token: int) -> bool:
         """Whether this is a control token, or past the vocabulary."""
-        return token in self._control_ids or token >= self.pieces.size
+        return token in self._hidden_ids or token >= self.pieces.size
+
+    def hide(self, tokens: Iterable[int]) -> None:
+        """For tokens that are no part of a text, such as a speech model's timestamps."""
+        self._hidden_ids.update(tokens)
 
     def first_control(self, text: str) -> str | None:
         found = self._control.search(text)

@@ -20,19 +20,28 @@ _DEFAULT_SOURCES = "eng_Latn", "en"  # of NLLB's and M2M100's tokenizers
 def read(
     checkpoint: Checkpoint, precision: str, language: str | None, source_language: str | None
 ) -> tuple[Transformer, Tokenizer]:
-    decoder, tokenizer = checkpoint.decoder(precision), checkpoint.tokenizer()
-    forces = checkpoint.settings("config.json")["model_type"] in _FORCES_TOKENS
-    ids = tokenizer.pieces.controls
+    decoder, tokenizer = checkpoint.decoder(precision), read_tokenizer(checkpoint, source_language)
+    forces, ids = _forces_tokens(checkpoint), tokenizer.pieces.controls
     tags = language_tags(ids) if forces else {}
     tag = ids[find_tag(language, tags)] if language else None
-    if tags or source_language:
-        _tag_sources(checkpoint, tokenizer, tags, source_language)
     if forces:
         start = checkpoint.special_id("decoder_start_token_id", decoder.start_ids[0])
         forced = checkpoint.special_id("forced_bos_token_id")
         start_ids = first_ids(start, forced, tag, [ids[each] for each in tags.values()])
         decoder = dataclasses.replace(decoder, start_ids=start_ids)
     return decoder, tokenizer
+
+
+def read_tokenizer(checkpoint: Checkpoint, source_language: str | None) -> Tokenizer:
+    tokenizer = checkpoint.tokenizer()
+    tags = language_tags(tokenizer.pieces.controls) if _forces_tokens(checkpoint) else {}
+    if tags or source_language:
+        _tag_sources(checkpoint, tokenizer, tags, source_language)
+    return tokenizer
+
+
+def _forces_tokens(checkpoint: Checkpoint) -> bool:
+    return checkpoint.settings("config.json")["model_type"] in _FORCES_TOKENS
 
 
 def read_weights(

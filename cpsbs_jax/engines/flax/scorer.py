@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 from jax import Array
 
-from cpsbs_jax.engines import memory, programs
+from cpsbs_jax.engines import memory
 from cpsbs_jax.engines.flax.devices import BY_TEAM, EVERYWHERE, Devices, collect
 from cpsbs_jax.engines.flax.model import FlaxModel
 from cpsbs_jax.engines.flax.padding import CHEAP, pad, padded_length
@@ -42,7 +42,6 @@ class FlaxScorer:
         self._common = model.placed_params, target
 
     def score(self, members: Sequence[int]) -> dict[int, tuple[float, float]]:
-        programs.make_room()
         scores: dict[int, tuple[float, float]] = {}
         for lengths in sorted(set(map(self._lengths, members))):
             alike, size = [i for i in members if self._lengths(i) == lengths], self._batch(lengths)

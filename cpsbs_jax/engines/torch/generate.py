@@ -1,6 +1,7 @@
 """Our strategies inside transformers' own `generate`."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,20 +9,29 @@ import jax
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, GenerationMixin
 from transformers.generation.utils import ALL_CACHE_NAMES
 from transformers.utils import ModelOutput
 
 from cpsbs_jax.engines.keys import run_keys
-from cpsbs_jax.engines.options import CONSTRAINTS, DecodeOptions
+from cpsbs_jax.engines.options import CONSTRAINTS, DecodeOptions, TargetOptions
+from cpsbs_jax.engines.target import plain_target
 from cpsbs_jax.engines.torch.driver import drive
 from cpsbs_jax.engines.torch.prefixes import Arguments, Module, Prefixes, evaluating, select_rows
 from cpsbs_jax.search.steps import Rules
-from cpsbs_jax.strategies.named import Method, build_strategy
+from cpsbs_jax.strategies.named import Method, build_strategy, default_method
 from cpsbs_jax.targets.target import Target
 from cpsbs_jax.types import Beams, Strategy
 
-_NOT_TAKEN = ("stop", "length_model", "coverage_penalty", "batch_size", "memory_gb", *CONSTRAINTS)
+_NOT_TAKEN = (
+    "stop",
+    "cut",
+    "length_model",
+    "coverage_penalty",
+    "batch_size",
+    "memory_gb",
+    *CONSTRAINTS,
+)
 # Settings of `generate` that we have too, by our names.
 _SHARED = {
     "temperature": "temperature",
@@ -37,6 +47,7 @@ _REFUSED = (
     *("forced_eos_token_id", "guidance_scale", "max_time", "min_length", "min_new_tokens"),
     *("no_repeat_ngram_size", "repetition_penalty", "sequence_bias", "stop_strings"),
     *("suppress_tokens", "top_h", "typical_p", "watermarking_config"),
+    *("streamer", "assistant_model", "prefix_allowed_tokens_fn"),
 )
 
 
@@ -51,11 +62,11 @@ class GenerateOutput(ModelOutput):
     )
 
 
-def decoding_method(method: Method, options: DecodeOptions) -> Callable[..., Any]:
-    for name in _NOT_TAKEN:
+def decoding_method(method: Method | None, options: DecodeOptions) -> Callable[..., Any]:
+    for name in options.given.intersection(_NOT_TAKEN):
         if getattr(options, name) is not None:
             raise ValueError(f"custom_generate does not take {name}; see from_transformers")
-    strategy = build_strategy(method, options)
+    strategy = build_strategy(method or default_method(options), options)
 
     # transformers reads this signature, to see which arguments it is to pass.
     def generate(model: Module, input_ids: Tensor, **model_kwargs: Any) -> object:
@@ -70,8 +81,10 @@ def _generate(
     config = arguments.pop("generation_config")
     if module.config.model_type == "whisper":
         raise ValueError("Whisper's generate keeps one row for a clip; use from_transformers")
-    target = _target(module, config, options)
-    _refuse_own_objects(module, config, ids, arguments)
+    asked = _asked_of_generate()
+    _refuse_unapplied(asked, strategy.k)
+    target = _target(asked, options)
+    del arguments["logits_processor"], arguments["stopping_criteria"]  # the checkpoint's own
     ids, arguments = _one_row_each(config, ids, arguments)
     if (
         config.forced_bos_token_id is not None
@@ -85,7 +98,9 @@ def _generate(
         else config.max_length - ids.shape[1]
     )
     ends = () if config.eos_token_id is None else tuple(np.ravel(config.eos_token_id).tolist())
-    keys = run_keys(options.seed, np.arange(1, len(ids) + 1), 1)
+    # With no seed, each call draws afresh from PyTorch's generator, as `generate` itself does.
+    seed = options.seed if "seed" in options.given else int(torch.randint(2**31, ()))
+    keys = run_keys(np.uint32(seed), np.arange(1, len(ids) + 1), 1)
     with evaluating(module):
         rows, rules = Prefixes(module, ids, arguments), Rules(strategy, target, ends, steps)
         beams = drive(rows, rules, keys, None, np.ones(keys.shape, bool))
@@ -96,38 +111,55 @@ def _generate(
     return output if config.return_dict_in_generate else output["sequences"]
 
 
-def _asked_for(module: Module, config: GenerationConfig, name: str) -> bool:
-    """Whether this call of `generate` set a value, and not the checkpoint or a default."""
-    own = getattr(module.generation_config, name, None)
-    unasked = config._get_default_generation_params().get(name) if own is None else own
-    return bool(getattr(config, name, None) != unasked)
+def _asked_of_generate() -> dict[str, Any]:
+    """What the user passed to the call of `generate` that we are inside.
+
+    transformers merges that with the checkpoint's settings and its own defaults before it calls us.
+    A value that equals one of those could then not be told from one that nobody asked for.
+    """
+    generate, frame = inspect.unwrap(GenerationMixin.generate), inspect.currentframe()
+    while frame and frame.f_code is not generate.__code__:
+        frame = frame.f_back
+    # `generate` changes its own arguments, but the decorator around it still has them as given.
+    wrapper = frame.f_back.f_locals if frame and frame.f_back else {}
+    if not {"args", "kwargs"} <= wrapper.keys():
+        raise ValueError("custom_generate cannot see what this version of generate was asked for")
+    asked = dict(inspect.signature(generate).bind(*wrapper["args"], **wrapper["kwargs"]).arguments)
+    config = asked.pop("generation_config", None)
+    if config is None or config is asked["self"].generation_config:
+        config = GenerationConfig()
+    asked = config.to_diff_dict() | asked | asked.get("kwargs", {})
+    return {name: value for name, value in asked.items() if value is not None}
 
 
-def _target(module: Module, config: GenerationConfig, options: DecodeOptions) -> Target:
+def _refuse_unapplied(asked: dict[str, Any], k: int) -> None:
     for name in _REFUSED:
-        value = getattr(config, name, None)
-        neutral = name.endswith(("penalty", "scale", "typical_p")) and value == 1
-        neutral |= name == "min_length" and config.min_new_tokens is not None
-        if value and not neutral and _asked_for(module, config, name):
+        value = asked.get(name)
+        is_neutral = name.endswith(("penalty", "scale", "typical_p")) and value == 1
+        if value and not is_neutral:
             raise ValueError(f"custom_generate does not implement {name}; leave it out")
+    for each in (*asked.get("logits_processor", ()), *asked.get("stopping_criteria", ())):
+        raise ValueError(f"custom_generate does not apply {type(each).__name__}; leave it out")
+    for name in ("num_return_sequences", "num_beams"):
+        if asked.get(name, k) != k and (name, asked[name]) != ("num_beams", 1):
+            raise ValueError(
+                f"{name} is {asked[name]}, and custom_generate returns k = {k} sequences for each "
+                f"input; write custom_generate(k={asked[name]})"
+            )
+    for name in {"past_key_values", "cache", *ALL_CACHE_NAMES} & asked.keys():
+        if not hasattr(asked[name], "get_seq_length") or asked[name].get_seq_length():
+            raise ValueError(f"custom_generate reads the whole prompt itself; leave {name} out")
+
+
+def _target(asked: dict[str, Any], options: DecodeOptions) -> Target:
     values = {ours: getattr(options, ours) for ours in _SHARED.values()}
     for theirs, ours in _SHARED.items():
-        if _asked_for(module, config, theirs) and getattr(config, theirs):
-            if ours in options.given:
+        if theirs in asked:
+            value = asked[theirs] if ours == "temperature" else asked[theirs] or None  # 0 is off
+            if ours in options.given and value != values[ours]:
                 raise ValueError(f"{ours} is given to both generate and custom_generate")
-            values[ours] = getattr(config, theirs)
-    return Target(**values)
-
-
-def _refuse_own_objects(
-    module: Module, config: GenerationConfig, ids: Tensor, arguments: Arguments
-) -> None:
-    """Drops the processors that the config made. One that the user gave must not be lost."""
-    made = module._get_logits_processor(config, ids.shape[1], ids, device=ids.device)
-    made = [*made, *module._get_stopping_criteria(config, [])]
-    for each in (*arguments.pop("logits_processor"), *arguments.pop("stopping_criteria")):
-        if type(each) not in map(type, made):
-            raise ValueError(f"custom_generate does not apply {type(each).__name__}; leave it out")
+            values[ours] = value
+    return plain_target(TargetOptions.of(values))
 
 
 def _one_row_each(

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from transformers.utils import logging
 
 from cpsbs_jax.engines.forced import find_tag, language_tags
 from cpsbs_jax.engines.input_format import InputFormat
+from cpsbs_jax.engines.model import INSTALL
 from cpsbs_jax.engines.torch import forced
 from cpsbs_jax.engines.torch.model import TorchModel
 from cpsbs_jax.engines.torch.pieces import wrap_tokenizer
@@ -26,6 +28,7 @@ _KINDS = {
     "AutoModelForSpeechSeq2Seq": modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
     "AutoModelForCausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
 }
+_TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")
 _AUDIO_INPUTS = ("input_features", "input_values")
 
 
@@ -36,24 +39,42 @@ def read(checkpoint: Checkpoint, dtype: str) -> tuple[Module, Any]:
     adapter, base = checkpoint.settings(ADAPTER), checkpoint
     if adapter and importlib.util.find_spec("peft") is None:
         raise ValueError(f"{checkpoint} has an adapter ({ADAPTER}); run: pip install peft")
+    if adapter.get("alora_invocation_tokens"):
+        raise ValueError(f"{checkpoint} is an aLoRA adapter, which is not implemented")
     if adapter and not checkpoint.settings("config.json"):
         name, revision = adapter["base_model_name_or_path"], adapter.get("revision")
         base = Checkpoint.find(name, revision, weights=False)
     kind = _auto_class(base)
     with _one_line(checkpoint):
         module, report = getattr(transformers, kind).from_pretrained(
-            **_where(base), dtype=DTYPES[dtype], output_loading_info=True
+            **_where(base), dtype=DTYPES[dtype], output_loading_info=True, weights_only=True
         )
         if adapter and base is not checkpoint:
             where = {"revision": checkpoint.revision} if checkpoint.name else {}
             module.load_adapter(checkpoint.name or str(checkpoint.folder), adapter_kwargs=where)
         has_own = checkpoint.settings("tokenizer_config.json")
         tokenizer = _read_tokenizer(checkpoint if has_own else base, module)
+    if adapter:
+        _check_adapter(checkpoint, module)
     if missing := sorted(report["missing_keys"]):
         raise ValueError(
             f"{checkpoint} lacks the tensor {missing[0]}, so it has no whole language model"
         )
     return module.to("cuda") if torch.cuda.is_available() else module, tokenizer
+
+
+def _check_adapter(checkpoint: Checkpoint, module: Module) -> None:
+    """transformers passes over tensors whose names fit no layer, which leaves the base model."""
+    from peft import load_peft_weights
+
+    where = {"revision": checkpoint.revision} if checkpoint.name else {}
+    stored = load_peft_weights(checkpoint.name or str(checkpoint.folder), device="cpu", **where)
+    loaded = (name for name, _ in module.named_parameters() if "lora_" in name)
+    expected = {name.replace(".default", "") for name in loaded}
+    found = {name.removeprefix("base_model.model.") for name in stored if "lora_" in name}
+    # A mixture of experts joins its tensors as it loads, so their names change.
+    if odd := sorted(name for name in expected ^ found if "experts" not in name):
+        raise ValueError(f"the adapter of {checkpoint} does not fit its model, as at {odd[0]}")
 
 
 def wrap(
@@ -71,6 +92,8 @@ def wrap(
         extractor = getattr(given, "feature_extractor", None)
         if extractor is None:
             raise ValueError("a speech model needs its processor, and not the tokenizer alone")
+        if not all(map(importlib.util.find_spec, ("soundfile", "soxr"))):
+            raise ValueError(f"speech needs soundfile and soxr; {INSTALL}")
         if prefix or chat:
             raise ValueError("a speech model takes no prefix and no chat template")
     elif module.main_input_name != "input_ids":
@@ -85,7 +108,7 @@ def wrap(
         source_language = find_tag(source_language, tags).strip("_")
     start: tuple[int, ...] = ()
     if module.config.model_type == "whisper":
-        start = forced.whisper_start(module.generation_config, language)
+        start = forced.whisper_start(module, language)
     else:
         tag = find_tag(language, tags) if language else None
         if tag and tag.startswith(">>"):
@@ -94,6 +117,8 @@ def wrap(
             tag_ids = {vocabulary[each] for each in tags.values()}
             start = forced.decoder_start(module, vocabulary[tag] if tag else None, tag_ids)
     tokenizer = wrap_tokenizer(given, source_language)
+    if module.config.model_type == "whisper":
+        tokenizer.hide(token for text, token in vocabulary.items() if _TIMESTAMP.fullmatch(text))
     return TorchModel(
         module=module,
         tokenizer=tokenizer,
@@ -118,6 +143,8 @@ def language_model(module: Module) -> Module:
     config = getattr(module, "config", None)
     if config is None or not isinstance(module, transformers.GenerationMixin):
         raise ValueError(f"{type(module).__name__} has no language-model head")
+    if getattr(config, "is_causal", True) is False:
+        raise ValueError(f"{type(module).__name__} has is_causal = false, so it is no decoder")
     is_decoder = config.is_encoder_decoder or getattr(config, "is_decoder", True)
     if not is_decoder and config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         raise ValueError(f"{type(module).__name__} is an encoder, with no language-model head")

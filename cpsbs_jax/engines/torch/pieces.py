@@ -10,9 +10,11 @@ from cpsbs_jax.text.tokenizer import Tokenizer
 
 
 def wrap_tokenizer(given: Any, source_language: str | None) -> Tokenizer:
-    if source_language is not None:
+    if hasattr(given, "src_lang") or source_language is not None:
         given = copy.deepcopy(given)
-        given.src_lang = source_language
+        given.src_lang = source_language or given.src_lang
+        # M2M100's will not encode an output without one, though it then adds no tag.
+        given.tgt_lang = getattr(given, "tgt_lang", None) or given.src_lang
     pieces: Pieces
     if hasattr(given, "backend_tokenizer"):
         pieces = JsonPieces(json.loads(given.backend_tokenizer.to_str()))

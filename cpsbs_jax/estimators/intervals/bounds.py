@@ -5,14 +5,14 @@ import numpy as np
 Range = tuple[float, float]
 
 # Float32 logits leave a sequence's probability uncertain by up to about this share of it.
-_SLACK = 1e-4
+SLACK = 1e-4
 
 
 def found_mass(log_prob: np.ndarray, identity: np.ndarray) -> np.ndarray:
     """A sure share of p for each slot [runs, K], and 0 where an earlier slot has its sequence."""
     first = np.unique(identity, return_index=True)[1]
     mass = np.zeros(log_prob.size)
-    mass[first] = np.exp(log_prob.ravel()[first]) * (1 - _SLACK)
+    mass[first] = np.exp(log_prob.ravel()[first]) * (1 - SLACK)
     return mass.reshape(log_prob.shape)
 
 

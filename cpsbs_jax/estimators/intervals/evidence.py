@@ -1,12 +1,14 @@
 """From one line's runs and a metric's values on them to an estimate with all that qualifies it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import special
 
 from cpsbs_jax.estimators.intervals import single_run
-from cpsbs_jax.estimators.intervals.bounds import Range, found_mass, sure_bounds
+from cpsbs_jax.estimators.intervals.bounds import SLACK, Range, found_mass, sure_bounds
 from cpsbs_jax.estimators.intervals.error_bars import ROUNDING, ErrorBar, error_bar
 from cpsbs_jax.estimators.intervals.single_run import NORMAL_QUANTILE, Draws, Spread
 from cpsbs_jax.estimators.weighted import weighted_estimate
@@ -49,6 +51,18 @@ class Evidence(NamedTuple):
         """Each distinct sequence's sure share [R, K] of all that count."""
         return found_mass(self.log_prob - self.log_total, self.identity)
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the runs found every sequence that counts."""
+        return bool(self.found.sum() > 1 - 1.5 * SLACK)
+
+    def with_sure_weights(self) -> "Evidence":
+        """Each sequence weighs its probability. The weights only share out the unseen mass."""
+        found = self.found / max(self.found.sum(), 1)
+        weight = found + max(1 - found.sum(), 0) * special.softmax(self.log_weight)
+        with np.errstate(divide="ignore"):
+            return self._replace(log_weight=np.log(len(weight) * weight))
+
     def bounds(self, values: np.ndarray, within: Range | None) -> Pair | None:
         return within and sure_bounds(self.found, values, within)
 
@@ -62,6 +76,8 @@ class Finding(NamedTuple):
     # From inside wide runs. It is 0 where all draws agree, though the interval is not a point.
     variance: np.ndarray | None = None
     assumes_range: bool = False
+    # Where more than chance is in doubt: the least and the most that the estimate could have been.
+    bracket: Pair | None = None
 
 
 def from_single_runs(
@@ -98,6 +114,43 @@ def from_repeats(evidence: Evidence, values: np.ndarray, within: Range | None) -
     return Finding(error_bar(by_run), by_run, evidence.bounds(values, within))
 
 
+def from_bounds(evidence: Evidence, values: np.ndarray, within: Range | None) -> Finding:
+    """E[f] from evidence `with_sure_weights`. Its interval is the bounds, if f has a range."""
+    by_run = weighted_estimate(evidence.log_weight, values)
+    mean, bounds = by_run.mean(axis=0), evidence.bounds(values, within)
+    if bounds is None:
+        return Finding(ErrorBar(mean, None, None), by_run)
+    bar = ErrorBar(np.clip(mean, *bounds), (bounds[1] - bounds[0]) / 2 / NORMAL_QUANTILE, bounds)
+    return Finding(bar, by_run, bounds, np.zeros_like(mean), bracket=bounds)
+
+
+def with_doubt(
+    find: Callable[[np.ndarray], Finding],
+    values: np.ndarray,
+    in_doubt: np.ndarray,
+    within: tuple[ArrayLike, ArrayLike],
+) -> Finding:
+    """`find(values)`, with room for the slots `in_doubt` [R, K] to have any value `within`."""
+    found = find(values)
+    if not in_doubt.any():
+        return found
+    in_doubt = in_doubt.reshape(in_doubt.shape + (1,) * (values.ndim - 2))
+    low, high = (find(np.where(in_doubt, end, values)) for end in within)
+
+    def reach(own: Pair | None, lower: Pair | None, upper: Pair | None) -> Pair:
+        """The widest of three pairs. One that is missing counts as its estimate."""
+        sides = zip((own, lower, upper), (found, low, high), strict=True)
+        ends = [end for pair, each in sides for end in pair or [each.bar.estimate]]
+        return np.fmin.reduce(ends), np.fmax.reduce(ends)
+
+    interval = reach(found.bar.interval, low.bar.interval, high.bar.interval)
+    return found._replace(
+        bar=found.bar._replace(interval=found.bar.interval and interval),
+        bounds=found.bounds and reach(found.bounds, low.bounds, high.bounds),
+        bracket=reach(found.bracket, low.bracket, high.bracket),
+    )
+
+
 def draws_of(evidence: Evidence, offered: ErrorBars) -> Draws | None:
     """For a sampler whose single run gives an error bar."""
     if offered is ErrorBars.FROM_INDEPENDENT_DRAWS:
@@ -121,6 +174,8 @@ def given_constraint(
     if plus_log_total:
         by_run += runs * share.sum(axis=1) - 1
     bounds = evidence.bounds(values, within)
+    if runs < 2 and evidence.is_whole:
+        return _finding(by_run, [Spread(0.0, 0.0, 0.0)] * mean.size, bounds, within)
     if runs < 2:
         return Finding(ErrorBar(mean, None, None), by_run, bounds)
     overlooked = _overlooked(evidence)
@@ -155,6 +210,8 @@ def of_constraint(evidence: Evidence) -> Finding:
     found = found_mass(evidence.log_prob, evidence.identity).sum()
     ceiling = max(np.exp(evidence.log_total), found, np.finfo(float).tiny)
     bounds = np.asarray(found), np.asarray(ceiling)
+    if runs < 2 and evidence.is_whole:
+        return _finding(by_run, [Spread(0.0, 0.0, 0.0)], bounds, None)
     if runs < 2:
         return Finding(ErrorBar(mean, None, None), by_run, bounds)
     if mean == 0:

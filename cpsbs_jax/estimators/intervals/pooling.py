@@ -24,11 +24,36 @@ class Term(NamedTuple):
     excess: np.ndarray  # [2, ...]
     bracket: np.ndarray  # [2, ...]: their expectations lie below and above the truth
     bounds: list | None = None  # they always hold
+    weight: float = 1.0  # in the mean
 
     def __neg__(self) -> "Term":
         return self._replace(
             estimate=-self.estimate, excess=self.excess[::-1], bracket=-self.bracket[::-1]
         )
+
+
+def weighted(terms: Sequence[Term]) -> list[Term]:
+    """Terms whose plain mean is the weighted mean of these. Each `weight` then has the mean 1."""
+    mean = float(np.mean([term.weight for term in terms])) or 1.0
+
+    def scaled(term: Term, by: float) -> Term:
+        estimate, variance, freedom, excess, bracket = term[:5]
+        return Term(
+            by * estimate, by**2 * variance, freedom, by**2 * excess, by * bracket, None, by
+        )
+
+    return [
+        term if term.weight == mean == 1 else scaled(term, term.weight / mean) for term in terms
+    ]
+
+
+def brackets_of(terms: Sequence[Term]) -> np.ndarray:
+    """[inputs, 2, ...] of `weighted` terms, for `over_inputs`.
+
+    Other inputs would have other weights too, so a ratio varies only by its terms' residuals.
+    """
+    mean = np.mean([term.estimate for term in terms], axis=0)
+    return np.array([term.bracket - (term.weight - 1) * mean for term in terms])
 
 
 def sampling_bar(terms: Sequence[Term], inputs: int) -> ErrorBar:

@@ -1,5 +1,6 @@
 """For each model family: its config as a Transformer, and where each parameter is stored."""
 
+import re
 from collections.abc import Callable, Container
 
 from cpsbs_jax.models.families import bart, gemma, gpt2, llama, mistral, qwen, t5
@@ -27,7 +28,11 @@ def describe(config: Config, stored: Container[str]) -> tuple[Transformer, Sourc
         raise Unsupported(
             f"model_type {kind!r} is not implemented; these are: {', '.join(_FAMILIES)}"
         )
-    refuse(config, quantization_config=(), pruned_heads=({},))
+    refuse(config, quantization_config=(), pruned_heads=({},), is_causal=(True,))
+    for name in config.get("architectures") or ():
+        # Such a model has all the tensors of a language model whose head is tied.
+        if re.search("Classification|QuestionAnswering|Reward|EncoderModel", name):
+            raise Unsupported(f"the checkpoint is a {name}, which has no language-model head")
     try:
         return _FAMILIES[kind](config, stored)
     except KeyError as missing:

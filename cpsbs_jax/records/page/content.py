@@ -16,7 +16,17 @@ from cpsbs_jax.records.notices import Notices
 _LIST_BYTES = 7_000_000
 _LEAST_LISTED, _LONGEST_TEXT = 2, 1000
 _COLUMNS = (
-    *("line", "id", "source", "majority", "majority_probability", "correct", "entropy", "method"),
+    *(
+        "line",
+        "id",
+        "group",
+        "source",
+        "majority",
+        "majority_probability",
+        "correct",
+        "entropy",
+        "method",
+    ),
     *("estimator", "metric", "estimate", "interval_low", "interval_high", "text", "outputs"),
     *("log_prob", "expected_utility", "score", "unfinished_mass", "warnings"),
 )
@@ -37,7 +47,7 @@ def content(records: Sequence[Any]) -> dict[str, Any]:
     rows, room = list(map(_row, groups)), _LIST_BYTES // max(len(groups), 1)
     columns = [n for n in _COLUMNS if any(row.get(n) not in (None, [], 0) for row in rows)]
     return {
-        "figures": list(map(_mean, corpus_means(records))) if kind in (Estimate, Answers) else [],
+        "figures": list(map(_mean, corpus_means(records))),
         "columns": columns,
         "inputs": [
             {"cells": [_short(row.get(name)) for name in columns]} | _details(group, room)
@@ -50,11 +60,13 @@ def content(records: Sequence[Any]) -> dict[str, Any]:
 def _mean(mean: Estimate) -> Row:
     of_answers = mean.method == "answers"
     name = mean.metric if of_answers else f"{mean.metric} ({mean.method}, {mean.estimator})"
-    return _figure(name, mean.estimate, mean)
+    return _figure(name if mean.group is None else f"{name}: {mean.group}", mean.estimate, mean)
 
 
 def _comparison(record: Comparison) -> Row:
-    return _figure(f"{record.metric}: a − b", record.difference, record)
+    cut = (record.a_unfinished_mass or 0, record.b_unfinished_mass or 0)
+    note = " (cut: {:.0%} of a, {:.0%} of b)".format(*cut) if any(cut) else ""
+    return _figure(f"{record.metric}: a − b{note}", record.difference, record)
 
 
 def _figure(name: str, value: Any, record: Estimate | Comparison) -> Row:

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import html
 import os
+import re
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
@@ -13,21 +14,28 @@ from cpsbs_jax.records import paths
 from cpsbs_jax.records.jsonl import Stored, each_record, notes_of
 from cpsbs_jax.records.page.content import content, escaped
 
+_OUR_PAGE = re.compile(rb'<!doctype html>.*?<main></main>\s<script type="application/json"', re.S)
 _SETTINGS_SHOWN = ("command", "model", "temperature", "budget", "max_new_tokens", "metric", "seed")
 
 
-def report(input: Stored[Any], output: paths.Name, encoding: str = "utf-8") -> None:
+def report(
+    input: Stored[Any], output: paths.Name, encoding: str = "utf-8", overwrite: bool = False
+) -> None:
     """Writes one HTML page that needs no network.
 
     Args:
         input: The records of any text-level call, or their file.
         output: The page's path.
         encoding: That of the records' file.
+        overwrite: Whether to replace a file that is no page of ours.
     """
     files = [input] if isinstance(input, str | os.PathLike) else []
     paths.check_outputs([output], paths.with_notes(*files))
     title = Path(files[0]).name if files else Path(output).stem
-    paths.write_text(output, page(list(each_record(input, encoding)), title, notes_of(input)))
+    path = paths.resolved(output)
+    is_ours = paths.has_content(path) and _OUR_PAGE.match(path.read_bytes()) is not None
+    text = page(list(each_record(input, encoding)), title, notes_of(input))
+    paths.write_text(output, text, overwrite or is_ours)
 
 
 def page(records: Sequence[Any], title: str, notes: Mapping[str, Any]) -> str:

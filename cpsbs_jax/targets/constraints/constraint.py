@@ -14,7 +14,7 @@ class Constraint(struct.PyTreeNode):
 
     classes: Array | np.ndarray  # [V]
     table: Array | np.ndarray  # [states, classes]: the next state
-    distance: Array | np.ndarray  # [states]: the fewest tokens to ACCEPTED
+    distance: Array | np.ndarray  # [states]: the fewest tokens to a text that is accepted
     log_prospect: Array | np.ndarray  # [states]: a guess at the chance of getting there
 
     def follow(self, state: Array, token: Array) -> Array:
@@ -25,5 +25,6 @@ class Constraint(struct.PyTreeNode):
         state's log-prospect. `steps_left` does not count this token."""
         after = jnp.asarray(self.table)[state].astype(jnp.int32)
         prospect = jnp.asarray(self.log_prospect)[after] if looks_ahead else 0.0
+        prospect = jnp.where(steps_left > 0, prospect, 0.0)  # at the limit there is no guessing
         fits = jnp.asarray(self.distance)[after] <= steps_left
         return jnp.where(fits, prospect, -jnp.inf).astype(jnp.float32)[:, self.classes]

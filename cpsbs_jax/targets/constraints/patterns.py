@@ -1,17 +1,16 @@
 """A regex or a list of choices as an automaton over bytes, which outlines-core builds."""
 
-import contextlib
 import json
 import re
 import subprocess
 import sys
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from cpsbs_jax.targets.constraints.python_syntax import literal, translated
 from cpsbs_jax.text.lines import check_segment
 
 MAX_STATES = 30_000
@@ -29,28 +28,35 @@ class ByteAutomaton(NamedTuple):
 
 
 def of_regex(pattern: str) -> ByteAutomaton:
-    """The texts that match `pattern` as a whole."""
+    """The texts that `re.fullmatch` accepts."""
+    written = checked_regex(pattern)
+    return build({"regex": written}, "regex is not valid" if written == pattern else None)
+
+
+def checked_regex(pattern: str) -> str:
+    """The pattern in the library's syntax."""
     check_segment(pattern, "regex")
-    complaint = "it has look-around, a back-reference or \\b, or other syntax that no automaton has"
-    with (
-        warnings.catch_warnings(action="ignore"),
-        contextlib.suppress(OverflowError, RecursionError),
-    ):
-        try:
-            re.compile(pattern)
-        except re.error as error:
-            # The library's syntax is wider than Python's, and its messages say less.
-            complaint = str(error)
-            if "unbalanced" in complaint:
-                raise ValueError(f"regex is not valid: {complaint}") from None
-    return build({"regex": pattern}, f"regex is not valid: {complaint}")
+    try:
+        return translated(pattern)
+    except (OverflowError, RecursionError):
+        raise ValueError(TOO_LARGE) from None
+    except re.error as error:
+        if re.match(r"bad escape \\[pP]", str(error)):
+            return pattern  # a Unicode property, which the library has and Python lacks
+        raise ValueError(f"regex is not valid: {error}") from None
 
 
-def of_choices(choices: Sequence[str]) -> ByteAutomaton:
+def of_choices(choices: Sequence[str], may_begin_with_space: bool) -> ByteAutomaton:
+    """A base model writes a space before a word. For any other, a first space is no part of one."""
     if isinstance(choices, str) or not len(choices):
         raise ValueError("choices must be a list with at least one text")
-    texts = [check_segment(choice, "a choice") for choice in choices]
-    return build({"regex": "|".join(map(_literal, texts))})
+
+    def pattern(choice: str) -> str:
+        if not may_begin_with_space:
+            return literal(choice.lstrip(" "))
+        return literal(choice) if choice[:1].isspace() else f" ?{literal(choice)}"
+
+    return build({"regex": "|".join(pattern(check_segment(own, "a choice")) for own in choices)})
 
 
 def build(request: dict[str, str], complaint: str | None = None) -> ByteAutomaton:
@@ -78,7 +84,3 @@ def build(request: dict[str, str], complaint: str | None = None) -> ByteAutomato
     table = np.zeros((answer["states"] + 1, 256), np.int32)
     table[state + 1, byte] = after + 1
     return ByteAutomaton(table, np.isin(np.arange(len(table)) - 1, answer["final"]))
-
-
-def _literal(text: str) -> str:
-    return "".join(c if c.isalnum() else f"\\x{{{ord(c):x}}}" for c in text)

@@ -39,8 +39,9 @@ class Graph(NamedTuple):
         ends = np.cumsum([0, *(len(row[1]) for row in rows)])
         return cls(sparse.csr_array((data, indices, ends), (len(table), len(table))))
 
-    def distances(self) -> np.ndarray:
-        steps = csgraph.dijkstra(self.mass.T.tocsr(), indices=ACCEPTED, unweighted=True)
+    def distances(self, goals: Sequence[int] | np.ndarray) -> np.ndarray:
+        """The fewest tokens from each state to any of the `goals`."""
+        steps = csgraph.dijkstra(self.mass.T.tocsr(), indices=goals, unweighted=True, min_only=True)
         return np.where(np.isfinite(steps), steps, UNREACHABLE).astype(np.int32)
 
     def log_prospects(self, distance: np.ndarray) -> np.ndarray:

@@ -57,11 +57,15 @@ def load(schema: str | os.PathLike[str] | Mapping[str, Any] | None) -> Any:
 
 def automaton(root: object) -> ByteAutomaton:
     """The texts of one layout: properties in the schema's order, and one space at most."""
+    return patterns.build({"schema": json.dumps(checked_schema(root))})
+
+
+def checked_schema(root: object) -> object:
+    """The schema in the forms that the library honours."""
     try:
-        plain = _Rewriting(root).plain(root, "#", ())
+        return _Rewriting(root).plain(root, "#", ())
     except (TypeError, AttributeError, KeyError, RecursionError) as error:
         raise ValueError(f"json_schema is not a valid schema: {error!r}") from None
-    return patterns.build({"schema": json.dumps(plain)})
 
 
 class _Rewriting:

@@ -20,21 +20,42 @@ class Vocabulary(NamedTuple):
 
 
 def constraint(
-    pattern: ByteAutomaton, stops: Sequence[str], vocabulary: Vocabulary, max_new_tokens: int
+    pattern: ByteAutomaton,
+    stops: Sequence[str],
+    vocabulary: Vocabulary,
+    max_new_tokens: int,
+    cut_counts: bool,
 ) -> Constraint:
-    """Every token sequence that spells an accepted text, and then ends, is accepted."""
+    """Accepts every token sequence that spells an accepted text, and then ends or is cut there."""
     automaton = with_stops(pattern, stops)
     classes, table = _token_table(automaton, vocabulary)
     graph = prospects.Graph.of(table, classes, vocabulary.end_ids)
-    distance = graph.distances()
+    distance = to_the_end = graph.distances([ACCEPTED])
+    if cut_counts:
+        distance = graph.distances(np.flatnonzero(_accepts(automaton)))
     if distance[START] == UNREACHABLE:
         raise ValueError(f"{UNSATISFIABLE} in this model's tokens, with an end token or a stop")
     if distance[START] > max_new_tokens:
         raise ValueError(
-            f"{UNSATISFIABLE} within max_new_tokens = {max_new_tokens}: the shortest has "
-            f"{distance[START]} tokens, with its ending"
+            f"{UNSATISFIABLE} within max_new_tokens = {max_new_tokens}: the shortest takes "
+            f"{distance[START]} tokens"
         )
-    return Constraint(classes, table, distance, graph.log_prospects(distance))
+    return Constraint(classes, table, distance, graph.log_prospects(to_the_end))
+
+
+def padded(own: Constraint) -> Constraint:
+    """With dead states and classes added, up to sizes that many constraints have in common."""
+    states, classes = (max(1 << (size - 1).bit_length(), 64) - size for size in own.table.shape)
+    return own.replace(
+        table=np.pad(own.table, [(0, states), (0, classes)], constant_values=DEAD),
+        distance=np.pad(own.distance, (0, states), constant_values=UNREACHABLE),
+        log_prospect=np.pad(own.log_prospect, (0, states)),
+    )
+
+
+def _accepts(automaton: ByteAutomaton) -> np.ndarray:
+    """For the states of `_token_table`, whether the text so far is accepted."""
+    return np.append(automaton.accepts, automaton.accepts[START])
 
 
 def _token_table(automaton: ByteAutomaton, vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray]:
@@ -76,8 +97,8 @@ def _token_table(automaton: ByteAutomaton, vocabulary: Vocabulary) -> tuple[np.n
             column[START] = first
             if column.any():
                 assign(tokens[first_states[tokens] == first], column)
-    accepts = np.append(automaton.accepts, automaton.accepts[START])
-    assign([i for i in vocabulary.end_ids if i < classes.size], np.where(accepts, ACCEPTED, DEAD))
+    end_ids = [i for i in vocabulary.end_ids if i < classes.size]
+    assign(end_ids, np.where(_accepts(automaton), ACCEPTED, DEAD))
     table = np.frombuffer(b"".join(columns), np.int16).reshape(len(columns), states)
     return classes, np.ascontiguousarray(table.T)
 

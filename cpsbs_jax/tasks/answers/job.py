@@ -1,6 +1,9 @@
 """From examples, or from saved samples, to the distribution over each one's answers."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from cpsbs_jax.data.example import Example
 from cpsbs_jax.engines.dispatch import sampler_for
@@ -16,6 +19,7 @@ from cpsbs_jax.tasks.answers.options import AnswersOptions
 from cpsbs_jax.tasks.answers.tally import Tally
 from cpsbs_jax.tasks.budget import MAX_BUDGET, BudgetOptions, spent
 from cpsbs_jax.tasks.job import Job, as_begun
+from cpsbs_jax.types import ErrorBars
 
 
 class Answering(Job[Answers]):
@@ -25,30 +29,55 @@ class Answering(Job[Answers]):
     def __init__(
         self, model: Model | None, examples: Sequence[Example] | None, options: AnswersOptions
     ):
-        self._tally = Tally(options)
         self._origin: Inputs | Saved
         if options.samples is not None:
             options.refuse_with_samples(BudgetOptions.names_for_sampling())
             self.options, self._origin = options, Saved(options.samples, options.encoding)
-            self._origin.pair_with(examples, model)
+            self._origin.check_for_grading(model)
+            self._origin.pair_with(examples)
         else:
-            model, examples = as_begun(model, examples, options)
-            self.options = options = spent(options, options.constrains(examples))
-            if options.k * options.repeats > 2 * MAX_BUDGET:
-                raise ValueError(f"k × repeats is past the limit of {2 * MAX_BUDGET:,}")
-            self._origin = Inputs(model, examples, options)
-            strategy = build_strategy(DEFAULT_METHOD, options)
-            self._sampler = sampler_for(self._origin, strategy, options.repeats)
+            self._origin = self._prepare(*as_begun(model, examples, options), options)
         self.examples, self.warnings = self._origin.examples, self._origin.warnings
+        self._tally = Tally(options, self.examples)
+
+    def _prepare(self, model: Model, examples: Sequence[Example], asked: AnswersOptions) -> Inputs:
+        options = self.options = spent(asked, examples)
+        if options.k * options.repeats > 2 * MAX_BUDGET:
+            raise ValueError(f"k × repeats is past the limit of {2 * MAX_BUDGET:,}")
+        strategy = build_strategy(DEFAULT_METHOD if options.temperature else "greedy", options)
+        # The likeliest token is the same at any temperature above 0.
+        drawing = options if options.temperature else dataclasses.replace(options, temperature=1)
+        inputs = Inputs(model, examples, drawing)
+        self._sampler = sampler_for(inputs, strategy, options.repeats)
+        return inputs
 
     def describe(self, notes: Notes) -> None:
         notes.has_graded(self._origin, self.options, BudgetOptions.names_for_sampling())
 
     def records(self, skip: int = 0) -> Iterator[list[Answers]]:
-        found = self._origin.outputs(skip) if isinstance(self._origin, Saved) else self._drawn(skip)
-        return ([self._tally.record(example, outputs)] for example, outputs in found)
+        origin = self._origin
+        found = (
+            origin.outputs(skip, self.options.cut)
+            if isinstance(origin, Saved)
+            else self._drawn(skip)
+        )
+        work = ((example, own.texts if own else [], own) for example, own in found)
+        return ([self._tally.record(*each)] for each in self._tally.graders.ahead(work))
+
+    def close(self) -> None:
+        self._tally.graders.close()
 
     def _drawn(self, skip: int) -> Iterator[tuple[Example, Outputs | None]]:
         for window in self._sampler.windows(skip):
             found = self._sampler.draw([Request(e.line, self.options.repeats) for e in window])
+            if self.options.temperature == 0:
+                found = {line: _as_certain(outputs) for line, outputs in found.items()}
             yield from ((each, found.get(each.line)) for each in window if each.line > skip)
+
+
+def _as_certain(outputs: Outputs) -> Outputs:
+    """The output of greedy search, which at temperature 0 has all of the probability."""
+    certain = np.where(outputs.valid, 0.0, -np.inf)
+    outputs.beams = outputs.beams._replace(log_prob=certain, log_weight=certain, report={})  # type: ignore[arg-type]
+    outputs.error_bars = ErrorBars.FROM_DISTINCT_DRAWS
+    return outputs

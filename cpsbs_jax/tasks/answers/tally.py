@@ -1,8 +1,8 @@
-"""From one line's outputs to its distribution over answers."""
+"""From one example's outputs to its distribution over answers."""
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import special
@@ -12,104 +12,131 @@ from cpsbs_jax.data.example import Example
 from cpsbs_jax.engines.outputs import Outputs
 from cpsbs_jax.estimators.intervals import evidence
 from cpsbs_jax.estimators.intervals.evidence import Evidence, Finding
-from cpsbs_jax.estimators.intervals.pass_at_k import pass_at_k
+from cpsbs_jax.estimators.intervals.pass_at_k import PassAtK, pass_at_k
 from cpsbs_jax.estimators.intervals.single_run import Draws
-from cpsbs_jax.estimators.weighted import weights_are_unusable
-from cpsbs_jax.grading.answers import AnswerReader
-from cpsbs_jax.grading.metrics import metric_name, text_metric
+from cpsbs_jax.grading.answers import ANSWER_METRICS
+from cpsbs_jax.grading.graders import Graders
+from cpsbs_jax.grading.metrics import REFERENCE_METRICS, metric_name
 from cpsbs_jax.records.corpus import bar_warnings
 from cpsbs_jax.records.kinds import Answer, Answers, Chance, as_figure
 from cpsbs_jax.tasks.answers.options import AnswersOptions
-from cpsbs_jax.text.scripts import is_decomposed
+from cpsbs_jax.tasks.answers.voting import majority_chance
 from cpsbs_jax.types import ErrorBars
 
 MOST_LISTED = 1000  # answers, and samples, in one record
 _ANSWERS_AT_ONCE = 64
 _CHANCE = 0.0, 1.0
-_UNBIASED_IF_FREE = ("answers", "correct", "no_answer_mass", "unfinished_mass")
+_UNBIASED_IF_FREE = ["answers", "correct", "no_answer_mass", "unfinished_mass"]
 
 
 class Tally:
-    def __init__(self, options: AnswersOptions):
-        metric = options.metric
-        if metric in ("f1", "bleu", "chrf", "wer"):
+    def __init__(self, options: AnswersOptions, examples: Sequence[Example] = ()):
+        metric, self._options, self._name = options.metric, options, metric_name(options.metric)
+        if metric in REFERENCE_METRICS and metric not in ("exact_match", "contains"):
             raise ValueError(f"answers needs a metric that is 0 or 1; for {metric}, use estimate")
-        self._reader, self._options = AnswerReader(options.extract, options.normalize), options
-        self._name, self._is_right = metric_name(metric), text_metric(metric, "13a", self._reader)
+        self.graders = Graders({self._name: metric}, options, examples)
 
     def record(self, example: Example, outputs: Outputs | None) -> Answers:
         """`outputs` is None for a blank line."""
-        blank = Answers(example.line, example.text, [], id=example.id)
+        record = Answers(example.line, example.text, [], id=example.id, group=example.group)
         if outputs is None:
-            return blank
-        runs, valid = outputs.evidence, outputs.valid
-        references = None if example.references is None else example.golds
-        if not valid.any():
-            return dataclasses.replace(blank, warnings=["no_survivor"], references=example.golds)
-        find, weight = _finder(runs, outputs.error_bars), _shares(runs)
-        answer_of = {text: self._reader.answer(text) for text in set(outputs.texts)}
-        of_slot = [answer_of[text] for text in outputs.texts]
+            return record
+        record = dataclasses.replace(record, references=example.golds)
+        if not outputs.valid.any():
+            return dataclasses.replace(record, warnings=["no_survivor"])
+        runs, valid, weight = outputs.evidence, outputs.valid, _shares(outputs.evidence)
+        of_slot = self._answers_by_slot(example, outputs, weight[valid])
         mass = _totals(of_slot, weight[valid])
         no_answer = mass.pop(None, 0.0)
-        answers = _answers(mass, of_slot, valid, find)
-        correct, passing = None, {}
-        if references is not None:
-            right = self._right(example, outputs)
-            correct = _chance(find(right))
-            passing = {
-                str(k): _passing(k, correct, outputs, right) for k in listed(self._options.pass_at)
-            }
-            right_mass = _totals(of_slot, (weight * right)[valid])
-            for entry in answers:
-                entry["correct"] = right_mass[entry["answer"]] > entry["probability"] / 2
-        cut = valid & ~np.asarray(outputs.beams.finished)
         shares = np.array([*mass.values(), no_answer]) / weight.sum()
         texts = _totals(outputs.texts, weight[valid]).most_common(MOST_LISTED)
-        skewed = runs.constrained or "dropped_mass" in outputs.beams.report
-        warnings = bar_warnings(find(cut * 1.0).bar) | {"no_spread": False}
-        warnings |= self._text_warnings(references, outputs) | {"no_answer": not answers}
-        if not runs.constrained:
-            warnings["unusable_weights"] = weights_are_unusable(runs.log_weight)
-        return dataclasses.replace(
-            blank,
-            answers=answers,
-            majority=answers[0]["answer"] if answers else None,
+        warnings = bar_warnings(_find(outputs, outputs.cut * 1.0).bar) | {"no_spread": False}
+        warnings |= {"hidden_tokens": outputs.hides_tokens.any(), "no_answer": not mass}
+        warnings["unusable_weights"] = outputs.error_bars is ErrorBars.ONLY_BOUNDS
+        knows_mass = runs.log_total < np.inf and (runs.log_prob > -np.inf).any()
+        record = dataclasses.replace(
+            record,
+            answers=_listed_answers(mass, of_slot, outputs),
+            majority=mass.most_common(1)[0][0] if mass else None,
             entropy=float(special.entr(shares).sum()),
             no_answer_mass=no_answer,
-            unfinished_mass=float(weight[cut].sum()),
-            unseen_mass=float(max(1 - runs.found.sum(), 0)) if runs.log_total < np.inf else None,
-            unfinished=int(cut.sum()),
-            biased=[*_UNBIASED_IF_FREE * skewed, "majority", "entropy", "pass_at"],
+            unfinished_mass=float(weight[outputs.cut].sum()),
+            unseen_mass=float(max(1 - runs.found.sum(), 0)) if knows_mass else None,
+            unfinished=int(outputs.cut.sum()),
+            biased=self._biased(outputs),
             samples=[{"text": text, "weight": share} for text, share in texts],
             warnings=[code for code, applies in warnings.items() if applies],
-            references=example.golds,
-            correct=correct,
-            pass_at=passing,
         )
+        is_judged = example.references is not None or self._options.metric not in ANSWER_METRICS
+        if is_judged and self.graders.can_grade(self._name, example):
+            return self._judged(record, example, outputs, of_slot)
+        return record
 
-    def _right(self, example: Example, outputs: Outputs) -> np.ndarray:
+    def _answers_by_slot(
+        self, example: Example, outputs: Outputs, weights: np.ndarray
+    ) -> list[str | None]:
+        """Of each valid slot. Answers that mean the same go by the name of the likeliest."""
+        reader = self.graders.reader
+        of_text = {text: reader.answer(text, example) for text in set(outputs.texts)}
+        pairs = zip(outputs.texts, outputs.counts_as_wrong[outputs.valid], strict=True)
+        answers = [None if is_wrong else of_text[text] for text, is_wrong in pairs]
+        ranked = (own for own, _ in _totals(answers, weights).most_common() if own is not None)
+        groups = reader.grouped(ranked)
+        return [None if own is None else groups[own] for own in answers]
+
+    def _judged(
+        self, record: Answers, example: Example, outputs: Outputs, of_slot: list[str | None]
+    ) -> Answers:
         complaint = f"line {example.line}: {self._name} must give 0 or 1 for answers"
-        right = outputs.values(lambda texts: self._is_right(texts, example), complaint)
+        is_right = self.graders.functions[self._name]
+        right = outputs.values(lambda texts: is_right(texts, example), complaint)
         if right.ndim != 2 or not np.isin(right, _CHANCE).all():
             raise ValueError(complaint)
-        return right
+        right[outputs.counts_as_wrong] = 0
+        right_mass = _totals(of_slot, (_shares(outputs.evidence) * right)[outputs.valid])
+        for entry in record.answers:
+            entry["correct"] = right_mass[entry["answer"]] > entry["probability"] / 2
+        correct, timed_out = (
+            _chance(_doubting(outputs, right)),
+            self.graders.timed_out(self._name, example),
+        )
+        tries, votes = listed(self._options.pass_at), listed(self._options.majority_at)
+        return dataclasses.replace(
+            record,
+            metric=self._name,
+            correct=correct,
+            pass_at={str(k): _passing(k, correct, outputs, right) for k in tries},
+            majority_at={str(k): majority_chance(k, record.answers, correct) for k in votes},
+            timed_out=timed_out,
+            warnings=[*record.warnings, "metric_timeout"] if timed_out else record.warnings,
+        )
 
-    def _text_warnings(self, references: list[str] | None, outputs: Outputs) -> dict[str, bool]:
-        return {
-            "blank_reference": references == [],
-            "decomposed_reference": is_decomposed(references or ()),
-            "empty_gold": not all(map(self._reader.normal, references or ())),
-            "hidden_tokens": bool(outputs.hides_tokens.any()),
-        }
+    def _biased(self, outputs: Outputs) -> list[str]:
+        runs = outputs.evidence
+        is_ratio = runs.constrained and not runs.is_whole
+        is_mended = outputs.error_bars is ErrorBars.ONLY_BOUNDS
+        skewed = is_ratio or is_mended or "dropped_mass" in outputs.beams.report
+        always = ["majority", "entropy", "pass_at"]
+        always += ["majority_at"] if self._options.majority_at else []
+        return _UNBIASED_IF_FREE + always if skewed else always
 
 
-def _finder(runs: Evidence, offered: ErrorBars) -> Callable[[np.ndarray], Finding]:
+def _find(outputs: Outputs, indicators: np.ndarray) -> Finding:
     """From indicators [R, K, ...] to their probabilities."""
+    runs = outputs.evidence
     if runs.constrained:
-        return lambda values: evidence.given_constraint(runs, values, _CHANCE)
-    if draws := evidence.draws_of(runs, offered):
-        return lambda values: evidence.from_single_runs(runs, values, _CHANCE, draws=draws)
-    return lambda values: evidence.from_repeats(runs, values, _CHANCE)
+        return evidence.given_constraint(runs, indicators, _CHANCE)
+    if outputs.error_bars is ErrorBars.ONLY_BOUNDS:
+        return evidence.from_bounds(runs, indicators, _CHANCE)
+    if draws := evidence.draws_of(runs, outputs.error_bars):
+        return evidence.from_single_runs(runs, indicators, _CHANCE, draws=draws)
+    return evidence.from_repeats(runs, indicators, _CHANCE)
+
+
+def _doubting(outputs: Outputs, indicators: np.ndarray) -> Finding:
+    return evidence.with_doubt(
+        lambda own: _find(outputs, own), indicators, outputs.in_doubt, _CHANCE
+    )
 
 
 def _shares(runs: Evidence) -> np.ndarray:
@@ -126,16 +153,14 @@ def _totals(keys: list, weights: np.ndarray) -> Counter:
     return totals
 
 
-def _answers(
-    mass: Counter, of_slot: list, valid: np.ndarray, find: Callable[[np.ndarray], Finding]
-) -> list[Answer]:
+def _listed_answers(mass: Counter, of_slot: list, outputs: Outputs) -> list[Answer]:
     ranked = [answer for answer, _ in mass.most_common(MOST_LISTED)]
-    place, index = {answer: i for i, answer in enumerate(ranked)}, np.full(valid.shape, -1)
-    index[valid] = [place.get(answer, -1) for answer in of_slot]
+    place, index = {answer: i for i, answer in enumerate(ranked)}, np.full(outputs.valid.shape, -1)
+    index[outputs.valid] = [place.get(answer, -1) for answer in of_slot]
     intervals: list = []
     for start in range(0, len(ranked), _ANSWERS_AT_ONCE):
         columns = np.arange(start, min(start + _ANSWERS_AT_ONCE, len(ranked)))
-        found = find((index[..., None] == columns) * 1.0).bar.interval
+        found = _doubting(outputs, (index[..., None] == columns) * 1.0).bar.interval
         intervals += [None] * len(columns) if found is None else as_figure(np.transpose(found))
     return [
         {
@@ -150,12 +175,15 @@ def _answers(
 def _chance(finding: Finding) -> Chance:
     estimate, error, interval = finding.bar
     variance = error**2 if finding.variance is None and error is not None else finding.variance
-    return {
+    chance: Chance = {
         "estimate": as_figure(estimate),
         "interval": as_figure(interval),
         "variance": as_figure(variance),
         "bounds": as_figure(finding.bounds),
     }
+    if finding.bracket is not None:
+        chance["bracket"] = as_figure(finding.bracket)
+    return chance
 
 
 def _passing(k: int, correct: Chance, outputs: Outputs, right: np.ndarray) -> Chance:
@@ -168,7 +196,14 @@ def _passing(k: int, correct: Chance, outputs: Outputs, right: np.ndarray) -> Ch
     runs = outputs.evidence
     peak = runs.log_weight.max()
     draws = None if runs.constrained else evidence.draws_of(runs, outputs.error_bars)
-    found = pass_at_k(k, draws or Draws.of(runs.log_prob - peak, runs.log_weight - peak), right)
+    draws = draws or Draws.of(runs.log_prob - peak, runs.log_weight - peak)
+    if runs.is_whole:
+        draws = draws._replace(unseen=np.zeros_like(draws.unseen))
+    found: PassAtK = pass_at_k(k, draws, right)
+    bracket = [found.plug_in, found.hopeful]
+    if "bracket" in correct:
+        low, high = at_least_once(correct["bracket"])
+        bracket = [min(low, found.plug_in), max(high, found.hopeful)]
     interval = correct["interval"] and at_least_once(correct["interval"])
     return {
         "estimate": found.estimate,
@@ -176,5 +211,5 @@ def _passing(k: int, correct: Chance, outputs: Outputs, right: np.ndarray) -> Ch
         and [min(interval[0], found.estimate), max(interval[1], found.estimate)],
         "variance": None if correct["variance"] is None else found.variance,
         "bounds": at_least_once(correct["bounds"]),
-        "bracket": [found.plug_in, found.hopeful],
+        "bracket": bracket,
     }

@@ -88,7 +88,7 @@ class Controls:
     def _reference_ids(self, reference: str) -> list[int]:
         model = self._model
         # A model that continues a prompt begins its answer with a space.
-        space = " " * (model.continues_prompt and not model.chat and not reference[0].isspace())
+        space = " " if model.is_base and not reference[0].isspace() else ""
         ids = model.encode_target(space + reference, end_token=False)
         return [token for token in ids if token < model.vocabulary][:_MOST_REFERENCE_TOKENS]
 

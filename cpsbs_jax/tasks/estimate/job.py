@@ -43,7 +43,8 @@ class Estimating(Job[Estimate]):
         if options.samples is not None:
             options.refuse_with_samples(DrawingOptions.names_for_sampling())
             self.options, self._origin = options, Saved(options.samples, options.encoding)
-            self._origin.pair_with(examples, model)
+            self._origin.check_for_grading(model)
+            self._origin.pair_with(examples)
             self._plan = Plan(options, self._origin.examples, self._origin.typical)
             self._recorder = Recorder(Scores(self._plan), options)
         else:
@@ -56,9 +57,7 @@ class Estimating(Job[Estimate]):
         inputs, controls, divergence = Inputs(model, examples, asked), None, None
         if asked.budget is not None and not plan.constrained:
             controls = Controls(inputs, plan, asked)
-        self.options = options = spent(
-            asked, plan.constrained, controls.least_runs if controls else 1
-        )
+        self.options = options = spent(asked, examples, controls.least_runs if controls else 1)
         if against := options.against:
             if isinstance(against, str | os.PathLike):
                 against = load_like(inputs.model, against)
@@ -80,20 +79,26 @@ class Estimating(Job[Estimate]):
         if self._against:
             notes.reads_model(self._against)
             notes.settings["against_revision"] = self._against.fingerprint
-        notes.has_signatures(list(self._plan.metrics), self.options.tokenize, self.examples)
+        notes.settings["tokenize"] = tokenize = self._plan.graders.tokenize
+        notes.has_signatures(list(self._plan.metrics), tokenize, self.examples)
+
+    def close(self) -> None:
+        self._plan.graders.close()
 
     def records(self, skip: int = 0) -> Iterator[list[Estimate]]:
         if isinstance(self._origin, Saved):
             (method,) = self._plan.strategies
-            for example, outputs in self._origin.outputs(skip):
+            found = self._origin.outputs(skip, self.options.cut)
+            work = ((example, own.texts if own else [], own) for example, own in found)
+            for example, outputs in self._plan.graders.ahead(work):
                 own = self._recorder.scores.measure(example, outputs, method) if outputs else None
                 yield self._recorder.records(example, {method: own})
             return
         widest = max(self._measuring.values(), key=lambda measuring: measuring.strategy.k)
         for window in widest.sampler.windows(skip):
-            found = {method: self._measure(method, window) for method in self._measuring}
+            by_method = {method: self._measure(method, window) for method in self._measuring}
             for example in (each for each in window if each.line > skip):
-                measured = {method: own.get(example.line) for method, own in found.items()}
+                measured = {method: own.get(example.line) for method, own in by_method.items()}
                 yield self._recorder.records(example, measured)
 
     def _measure(self, method: str, window: Sequence[Example]) -> dict[int, Measured]:

@@ -1,5 +1,6 @@
 """From runs to one value of each estimator and metric for each repeat."""
 
+import dataclasses
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import NamedTuple
@@ -23,7 +24,15 @@ from cpsbs_jax.tasks.estimate.divergence import Divergence
 from cpsbs_jax.tasks.estimate.options import EstimateOptions
 from cpsbs_jax.tasks.estimate.plan import ADDITIVE_METRICS, Plan
 from cpsbs_jax.tasks.estimate.reweighting import REWEIGHTINGS
-from cpsbs_jax.types import PyTree, Strategy
+from cpsbs_jax.types import ErrorBars, PyTree, Strategy
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Offer:
+    """What the sampler offers. It is the same for every piece of a line's runs."""
+
+    error_bars: ErrorBars
 
 
 class Measured(NamedTuple):
@@ -34,7 +43,9 @@ class Measured(NamedTuple):
     values: dict[tuple[str, str], np.ndarray]  # by estimator and metric
     slots: dict[str, np.ndarray]  # by metric, [K, ...]
     sums: dict[str, np.ndarray]  # of the control variates, [K, D]
-    unfinished: np.ndarray
+    cut: np.ndarray  # [K]
+    in_doubt: np.ndarray  # [K]
+    offer: Offer
     hides_tokens: np.ndarray
     dropped_mass: np.ndarray | None
 
@@ -75,6 +86,8 @@ class Scores:
         line = example.line
         complaint = f"line {line}: {metric} must give finite numbers, always as many"
         values = outputs.values(lambda texts: function(texts, example), complaint)
+        # A word error rate has no worst value, so a cut output counts as one with no words.
+        values[outputs.counts_as_wrong] = within[0] if within else 1
         found = values[outputs.valid]
         # sacrebleu's perfect score is a hair above 100.
         if within and (np.abs(np.clip(found, *within) - found) > 1e-9).any():
@@ -108,7 +121,9 @@ class Scores:
             values={each: value(*each) for each in wanted},
             slots=slots,
             sums=jax.tree.map(np.asarray, beams.report.get("own", {})),
-            unfinished=np.asarray(beams.valid & ~beams.finished).sum(axis=1),
+            cut=outputs.cut,
+            in_doubt=outputs.in_doubt,
+            offer=Offer(outputs.error_bars),
             hides_tokens=outputs.hides_tokens,
             dropped_mass=jax.tree.map(np.asarray, beams.report.get("dropped_mass")),
         )
@@ -152,12 +167,14 @@ class Measuring:
                 for line, count in counts.items()
                 if count > 0
             }
-            for line, outputs in self.sampler.draw(list(requests.values()), stream).items():
+            drawn = self.sampler.draw(list(requests.values()), stream).items()
+            work = ((self._examples[line - 1], own.texts, own) for line, own in drawn)
+            for example, outputs in self._scores.plan.graders.ahead(work):
+                line = example.line
                 reweighted = {
                     name: reweight(requests[line], outputs, stream)
                     for name, reweight in self._reweightings.items()
                 }
-                example = self._examples[line - 1]
                 measured = self._scores.measure(example, outputs, self._method, reweighted)
                 parts.setdefault(line, []).append(measured)
         return {line: _joined(line, own) for line, own in parts.items()}

@@ -7,20 +7,20 @@ from typing import NamedTuple
 from cpsbs_jax.common.checked import listed
 from cpsbs_jax.data.example import Example, have_references
 from cpsbs_jax.estimators.intervals.bounds import Range
-from cpsbs_jax.grading.answers import ANSWER_METRICS, AnswerReader
+from cpsbs_jax.grading.answers import ANSWER_METRICS
+from cpsbs_jax.grading.graders import Graders
 from cpsbs_jax.grading.metrics import (
     RANGES,
     REFERENCE_METRICS,
-    BatchMetric,
     Metric,
     metric_name,
-    text_metric,
 )
+from cpsbs_jax.records import plain_samples
 from cpsbs_jax.records.kinds import Sample
+from cpsbs_jax.records.saved import strategy_of
 from cpsbs_jax.strategies import CPSBS
-from cpsbs_jax.strategies.named import DEFAULT_METHOD, METHODS, build_strategies
+from cpsbs_jax.strategies.named import DEFAULT_METHOD, build_strategies
 from cpsbs_jax.tasks.estimate.options import ESTIMATORS, EstimateOptions
-from cpsbs_jax.types import Strategy
 
 ADDITIVE_METRICS = ("entropy", "length")
 # These are not functions of an output's text.
@@ -44,15 +44,17 @@ class Plan:
         """With a `saved` sample, the plan is for the samples of its run."""
         methods, estimators = listed(options.method), listed(options.estimator)
         self.constrained = bool(saved.constraint) if saved else options.constrains(examples)
-        self.metrics = _named(options, have_references(examples), self.constrained)
-        self.text_metrics = _text_metrics(self.metrics, options)
+        is_plain = saved is not None and saved.method == plain_samples.METHOD
+        self.metrics = _named(options, have_references(examples), self.constrained, is_plain)
+        self.graders = _graders(self.metrics, options, examples)
+        self.text_metrics = self.graders.functions
         self.saved, self._options = saved is not None, options
         if options.budget is not None and (methods, estimators) != ([DEFAULT_METHOD], ["ht"]):
             raise ValueError("budget chooses the method and the estimator; leave them out")
         if options.features is not None and (options.budget is None or self.constrained):
             raise ValueError("features needs a budget, and no constraint")
         if saved:
-            self.strategies = {saved.method: METHODS.get(saved.method, Strategy)(1)}
+            self.strategies = {saved.method: strategy_of(saved)}
         else:
             self.strategies = build_strategies(methods, options)
         for estimator in set(estimators) - set(ESTIMATORS):
@@ -105,10 +107,11 @@ def is_built_in(metric: str | Metric) -> bool:
 
 
 def _named(
-    options: EstimateOptions, has_references: bool, constrained: bool
+    options: EstimateOptions, has_references: bool, constrained: bool, is_plain: bool
 ) -> dict[str, str | Metric]:
     metrics: list[str | Metric] = ["bleu"] if has_references else []
-    metrics.append("probability" if constrained else "entropy")
+    if not (is_plain and metrics):
+        metrics.append("probability" if constrained else "entropy")
     if options.metric is not None:
         metrics = listed(options.metric)
     named = {metric_name(metric): metric for metric in metrics}
@@ -117,23 +120,26 @@ def _named(
     for metric in metrics:
         if metric in REFERENCE_METRICS and not has_references:
             raise ValueError(f"{metric} needs references")
+        if metric in _OF_PROBABILITIES and is_plain:
+            raise ValueError(f"{metric} needs tokens and probabilities, which plain samples lack")
         if metric == "probability" and not constrained:
             raise ValueError("probability needs a regex, choices, a json_schema or a potential")
     return named
 
 
-def _text_metrics(
-    named: dict[str, str | Metric], options: EstimateOptions
-) -> dict[str, BatchMetric]:
+def _graders(
+    named: dict[str, str | Metric], options: EstimateOptions, examples: Sequence[Example]
+) -> Graders:
     metrics = list(named.values())
-    for name in ("extract", "normalize"):
+    for name in ("extract", "normalize", "same_answer"):
         if getattr(options, name) is not None and not any(m in ANSWER_METRICS for m in metrics):
             raise ValueError(f"{name} goes with the metrics {', '.join(ANSWER_METRICS)}")
-    if options.metric_range is not None and all(map(is_built_in, metrics)):
+    has_own = not all(map(is_built_in, metrics))
+    if options.metric_range is not None and not has_own:
         raise ValueError("metric_range goes with a metric of your own")
-    reader = AnswerReader(options.extract, options.normalize)
-    return {
-        name: text_metric(metric, options.tokenize, reader)
-        for name, metric in named.items()
-        if metric not in _OF_PROBABILITIES
-    }
+    if options.cut == "wrong" and has_own and options.metric_range is None:
+        raise ValueError("cut=wrong needs metric_range, whose low end a cut output then gets")
+    on_text = {name: metric for name, metric in named.items() if metric not in _OF_PROBABILITIES}
+    return Graders(
+        on_text, options, examples, options.metric_range[0] if options.metric_range else 0
+    )

@@ -1,22 +1,24 @@
 """From what was measured on a line to its records."""
 
 import dataclasses
+import functools
 
 import numpy as np
+from scipy import special
 
 from cpsbs_jax.data.example import Example
 from cpsbs_jax.estimators import weighted
 from cpsbs_jax.estimators.intervals import error_bars, evidence
 from cpsbs_jax.estimators.intervals.evidence import Finding
-from cpsbs_jax.grading import metrics
-from cpsbs_jax.grading.answers import ANSWER_METRICS, AnswerReader
+from cpsbs_jax.estimators.weighted import weighted_estimate
+from cpsbs_jax.grading.metrics import reference_words
 from cpsbs_jax.records.corpus import bar_warnings
 from cpsbs_jax.records.kinds import Estimate, as_figure
 from cpsbs_jax.tasks.estimate.controls import Controls
 from cpsbs_jax.tasks.estimate.measuring import Measured, Scores
 from cpsbs_jax.tasks.estimate.options import EstimateOptions
 from cpsbs_jax.tasks.estimate.plan import Wanted
-from cpsbs_jax.text.scripts import is_decomposed, is_unspaced
+from cpsbs_jax.types import ErrorBars
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,23 +33,41 @@ class Recorder:
 
     def finding(self, line: int, measured: Measured, wanted: Wanted) -> Finding | None:
         """None for a conditional metric with no survivor."""
-        method, estimator, metric = wanted
-        plan, runs, values = self.scores.plan, measured.evidence, measured.slots[metric]
-        within = plan.range_of(metric)
+        plan, runs, values = self.scores.plan, measured.evidence, measured.slots[wanted.metric]
+        if plan.metrics[wanted.metric] == "probability":
+            return evidence.of_constraint(runs)
+        found = runs.log_weight > -np.inf
+        if plan.constrained and not found.any():
+            return None
+        find = functools.partial(self._finding_of, line, measured, wanted)
+        if not measured.in_doubt.any():
+            return find(values)
+        within = plan.range_of(wanted.metric) or (
+            values[found].min(axis=0),
+            values[found].max(axis=0),
+        )
+        return evidence.with_doubt(find, values, measured.in_doubt, within)
+
+    def _finding_of(
+        self, line: int, measured: Measured, wanted: Wanted, values: np.ndarray
+    ) -> Finding:
+        """As if the slots had these values."""
+        (_, estimator, metric), plan, runs = wanted, self.scores.plan, measured.evidence
+        within, offered = plan.range_of(metric), measured.offer.error_bars
         if plan.constrained:
-            if plan.metrics[metric] == "probability":
-                return evidence.of_constraint(runs)
-            if not (runs.log_weight > -np.inf).any():
-                return None
             is_entropy = plan.metrics[metric] == "entropy"
             return evidence.given_constraint(runs, values, within, plus_log_total=is_entropy)
+        if offered is ErrorBars.ONLY_BOUNDS:
+            return evidence.from_bounds(runs, values, within)
         if self.controls is not None:
             corrected = self.controls.correct(line, metric, values, runs.draws, measured.sums)
             return evidence.from_single_runs(runs, values, within, corrected)
-        draws = evidence.draws_of(runs, plan.strategies[method].error_bars)
-        if plan.saved and len(values) == 1 and draws:
+        if plan.saved and len(values) == 1 and (draws := evidence.draws_of(runs, offered)):
             return evidence.from_single_runs(runs, values, within, draws=draws)
+        change, log_weight = values - measured.slots[metric], measured.log_weights[estimator]
         by_run = measured.values[estimator, metric]
+        if change.any():
+            by_run = by_run + weighted_estimate(log_weight, change, estimator == "normalized")
         bar = error_bars.error_bar(by_run, measured.exhaustive)
         return Finding(bar, by_run, runs.bounds(values, within))
 
@@ -59,56 +79,68 @@ class Recorder:
         if self.controls is not None and metric in self.controls.corrected:
             estimator = "controlled"
         record = Estimate(example.line, method, estimator, metric, unbiased, id=example.id)
-        if measured is None:
+        record = dataclasses.replace(
+            record, source=example.text or None, references=example.golds, group=example.group
+        )
+        if measured is None or not plan.graders.can_grade(metric, example):
             return record
         finding = self.finding(example.line, measured, wanted)
         if finding is None:
             return dataclasses.replace(record, warnings=["no_survivor"])
         log_weight, dropped = measured.log_weights[wanted.estimator], measured.dropped_mass
-        survives = bool((log_weight > -np.inf).any())
-        warnings = self._warnings(finding, log_weight) | {"no_survivor": not survives}
-        warnings |= self._text_warnings(example, metric, bool(measured.hides_tokens.any()))
+        survives, timed_out = (
+            bool((log_weight > -np.inf).any()),
+            plan.graders.timed_out(metric, example),
+        )
+        is_mended = measured.offer.error_bars is ErrorBars.ONLY_BOUNDS
+        warnings = self._warnings(finding, log_weight, is_mended) | {
+            "no_survivor": not survives,
+            "hidden_tokens": metric in plan.text_metrics and measured.hides_tokens.any(),
+            "metric_timeout": timed_out,
+        }
         estimate, std_error, interval = map(as_figure, finding.bar)
         return dataclasses.replace(
             record,
-            unbiased=unbiased and not (plan.saved and dropped is not None),
+            unbiased=unbiased and not is_mended and not (plan.saved and dropped is not None),
             estimate=estimate,
             std_error=std_error,
             interval=interval,
             values=finding.values.tolist(),
             effective_sample_size=weighted.effective_sample_size(log_weight) if survives else 0.0,
             dropped_mass=None if dropped is None else float(dropped.mean()),
-            unfinished=int(measured.unfinished.sum()),
+            unfinished=int(measured.cut.sum()),
             warnings=[code for code, applies in warnings.items() if applies],
             bounds=as_figure(finding.bounds),
             variance=as_figure(finding.variance),
             log_estimate=measured.evidence.log_mean_total if is_probability and survives else None,
+            unfinished_mass=_cut_mass(measured),
+            bracket=as_figure(finding.bracket),
+            timed_out=timed_out,
+            reference_words=reference_words(example) if plan.metrics[metric] == "wer" else None,
         )
 
-    def _warnings(self, finding: Finding, log_weight: np.ndarray) -> dict[str, bool]:
+    def _warnings(
+        self, finding: Finding, log_weight: np.ndarray, is_mended: bool
+    ) -> dict[str, object]:
         bar, goal = finding.bar, self.options.target_error
+        if is_mended:
+            return {"unusable_weights": True}
         meets_goal = bar.interval is not None and np.all(half_width(finding) <= (goal or 0))
         sums_to_one = not self.scores.plan.constrained
-        return bar_warnings(bar) | {
+        return {
+            **bar_warnings(bar),
             "uneven_weights": sums_to_one and weighted.weights_are_uneven(log_weight),
             "unusable_weights": sums_to_one and weighted.weights_are_unusable(log_weight),
             "target_missed": goal is not None and not meets_goal,
             "assumed_range": finding.assumes_range,
         }
 
-    def _text_warnings(self, example: Example, name: str, hides_tokens: bool) -> dict[str, bool]:
-        plan, references = self.scores.plan, example.golds
-        metric, options = plan.metrics[name], self.options
-        compared = metric in metrics.REFERENCE_METRICS
-        on_words = metrics.splits_at_spaces(metric, options.tokenize)
-        normal = AnswerReader(normalize=options.normalize).normal
-        return {
-            "blank_reference": compared and not references,
-            "decomposed_reference": compared and is_decomposed(references),
-            "unspaced_script": on_words and is_unspaced(references),
-            "empty_gold": metric in ANSWER_METRICS and not all(map(normal, references)),
-            "hidden_tokens": hides_tokens and name in plan.text_metrics,
-        }
+
+def _cut_mass(measured: Measured) -> float | None:
+    """The share of the weight that is on cut outputs, if there are any."""
+    if not measured.cut.any():
+        return None
+    return float(special.softmax(measured.evidence.log_weight)[measured.cut].sum())
 
 
 def half_width(finding: Finding) -> np.ndarray:

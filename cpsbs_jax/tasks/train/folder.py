@@ -19,13 +19,13 @@ FORMAT = 1
 
 
 class TrainFolder:
-    def __init__(self, name: str, resume: bool):
+    def __init__(self, name: str):
         self.path = Path(name).expanduser().resolve()
         self._notes, self._log = self.path / "run.json", self.path / "log.jsonl"
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"{name} is a file, and train writes a folder")
-        if any(self.path.glob("[!.]*")) and not (resume and self._notes.exists()):
-            raise ValueError(f"{name} is not empty; give a new folder, or --resume a run in it")
+        if any(self.path.glob("[!.]*")) and not self._notes.exists():
+            raise ValueError(f"{name} is not empty, and holds no training run; give a new folder")
 
     @property
     def saved_steps(self) -> list[int]:

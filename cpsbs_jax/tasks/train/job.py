@@ -1,5 +1,6 @@
 """A whole training run: its steps, its checkpoints, and the held-out score at each."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,6 +25,10 @@ class TrainingRun:
     def __init__(
         self, model: Model, examples: Sequence[Example], options: TrainOptions, folder: TrainFolder
     ):
+        if options.tokenize is None:  # a resumed run keeps the one that it began with
+            options = dataclasses.replace(
+                options, tokenize=folder.notes.get("settings", {}).get("tokenize")
+            )
         model = dated(model.for_sources([each.prompt or "" for each in examples]), folder.notes)
         self.training, self._options, self._folder = (
             Training(model, examples, options),
@@ -31,7 +36,7 @@ class TrainingRun:
             folder,
         )
         notes = Notes("train")
-        notes.settings = options.values()
+        notes.settings = options.values() | {"tokenize": self.training.tokenize}
         notes.has_model(model)
         notes.has_references(examples)
         notes.depends_on(input=[example.prompt for example in examples])

@@ -18,7 +18,7 @@ class TrainOptions(Checked):
     batch_size: int = option(4, int, "Pairs in a step, or all of them if there are fewer.", 1)
     seed: int = option(0, int, "Fixes the order of the pairs, and the samples.", 0, 2**32 - 1)
     metric: str = option("bleu", str, "The reward: bleu, chrf, wer (negated) or module:function.")
-    tokenize: str = option("13a", str, "sacrebleu's tokenizer for BLEU, such as zh or intl.")
+    tokenize: str | None = option(None, str, "For BLEU. By default, one that fits the script.")
     method: str = option("pivotal", str, "The sampler of minimum_risk and actor_critic.")
     k: int = option(4, int, "The size of a sampled set, or the width of a beam.", 1, MAX_K)
     repeats: int = option(2, int, "Independent sets for each pair.", 1, 1000)

@@ -20,14 +20,14 @@ from cpsbs_jax.engines.model import Encoded, Model
 from cpsbs_jax.engines.outputs import Outputs
 from cpsbs_jax.engines.protocol import Request
 from cpsbs_jax.grading import metrics
+from cpsbs_jax.grading.graders import Graders
+from cpsbs_jax.grading.options import GradingOptions
 from cpsbs_jax.models.transformer import Transformer
-from cpsbs_jax.records.notices import WARNINGS
 from cpsbs_jax.search.chunks import size_in_bytes
 from cpsbs_jax.strategies.named import build_strategy
 from cpsbs_jax.tasks.score import encode_pairs
 from cpsbs_jax.tasks.train.options import TrainOptions
 from cpsbs_jax.tasks.train.recipes import RECIPES
-from cpsbs_jax.text.scripts import is_decomposed, is_unspaced
 from cpsbs_jax.types import PyTree
 
 # Apart from the random streams of `sample` and `estimate`, which evaluation uses.
@@ -54,7 +54,11 @@ class Training:
         if model.shards > 1:
             raise ValueError("training runs on one device, so it takes no model_shards")
         self._model, self._decoder, self._recipe = model, model.decoder, RECIPES[options.loss]
-        self._options, self._metric = options, metrics.text_metric(options.metric, options.tokenize)
+        self._options = options
+        graders = Graders(
+            {"reward": options.metric}, GradingOptions(tokenize=options.tokenize), examples
+        )
+        self._metric, self.tokenize = graders.functions["reward"], graders.tokenize
         strategy = build_strategy(options.method, options.sampling)
         if not strategy.weighted:
             raise ValueError(f"{options.method} is a search, and gives no gradient; use a sampler")
@@ -65,10 +69,6 @@ class Training:
             raise ValueError("there is no pair to train on: every line is blank on one side")
         if left_out := len(examples) - len(self.lines):
             self.warnings.append(f"{left_out} pairs with a blank side are left out")
-        if metrics.splits_at_spaces(options.metric, options.tokenize) and is_unspaced(targets):
-            self.warnings.append(WARNINGS["unspaced_script"])
-        if any(is_decomposed(example.golds) for example in examples):
-            self.warnings.append(WARNINGS["decomposed_reference"])
         self._size = min(options.batch_size, len(self.lines))
         self._one_at_a_time, self.decoding_gb = self._plan_memory()
         # Samples go on from the prompt as it is written, and a reference may take its last space.

@@ -19,6 +19,9 @@ def kernels() -> int:
 
 
 def make_room() -> None:
-    """Drops JAX's programs once they take half the limit. Those in use compile again."""
+    """Drops JAX's programs once they take half the limit. Those in use compile again.
+
+    Call it in the body of a jitted function: that runs just when a new program is being made.
+    """
     if _LIMIT.exists() and _MAPPINGS_OF_A_KERNEL * kernels() > int(_LIMIT.read_text()) / 2:
         jax.clear_caches()

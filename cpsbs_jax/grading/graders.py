@@ -1,0 +1,67 @@
+"""A job's metrics on text, with what they share: the reader of answers, and any workers."""
+
+import collections
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+from cpsbs_jax.data.example import Example
+from cpsbs_jax.grading.answers import ANSWER_METRICS, AnswerReader
+from cpsbs_jax.grading.metrics import REFERENCE_METRICS, Metric, text_metric, tokenizer_for
+from cpsbs_jax.grading.options import GradingOptions
+from cpsbs_jax.grading.users_metric import UsersMetric
+
+Item = TypeVar("Item")
+# So many examples for each worker are begun ahead, so that one slow call leaves none idle.
+_AHEAD = 8
+
+
+class Graders:
+    def __init__(
+        self,
+        metrics: Mapping[str, str | Metric],
+        options: GradingOptions,
+        examples: Sequence[Example],
+        worst: float = 0.0,
+    ):
+        self._metrics, self.reader = metrics, AnswerReader(options)
+        self.tokenize = options.tokenize or tokenizer_for(examples)
+        self.functions = {
+            name: text_metric(metric, self.tokenize, options, self.reader, worst)
+            for name, metric in metrics.items()
+        }
+        self._own = {n: f for n, f in self.functions.items() if isinstance(f, UsersMetric)}
+        if (options.workers > 1 or options.metric_timeout) and not self._own:
+            raise ValueError("workers and metric_timeout go with a metric of your own")
+        self._ahead = _AHEAD * options.workers if options.workers > 1 else 0
+
+    def can_grade(self, name: str, example: Example) -> bool:
+        """Not if the metric needs a reference, and the example's is blank.
+
+        An empty list of gold answers is no blank: it says that the question has no answer.
+        """
+        metric = self._metrics.get(name)
+        if metric not in REFERENCE_METRICS or example.golds:
+            return True
+        return metric in ANSWER_METRICS and example.references == []
+
+    def ahead(
+        self, work: Iterable[tuple[Example, list[str], Item]]
+    ) -> Iterator[tuple[Example, Item]]:
+        """Passes each example on with its item, once the workers have the texts of later ones."""
+        waiting: collections.deque[tuple[Example, Item]] = collections.deque()
+        for example, texts, item in work:
+            for metric in self._own.values():
+                metric.start(texts, example)
+            waiting.append((example, item))
+            if len(waiting) > self._ahead:
+                yield waiting.popleft()
+        yield from waiting
+
+    def timed_out(self, name: str, example: Example) -> int | None:
+        """For how many of an example's texts the metric ran out of time, if for any."""
+        by_line = self._own[name].timed_out if name in self._own else {}
+        return len(by_line.get(example.line, ())) or None
+
+    def close(self) -> None:
+        for metric in self._own.values():
+            metric.close()
