@@ -9,6 +9,7 @@ TORCH ?= torch
 .PHONY: accelerator demo docs h100 test test-all test-slow lint
 
 demo: $(VENV)/.installed
+	$(VENV)/bin/cpsbs sample --input=examples/demo.en --method=cpsbs --k=5 --temperature=0.3
 	$(VENV)/bin/cpsbs estimate --input=examples/demo.en --references=examples/demo.fr \
 		--metric=bleu,entropy --budget=64 --temperature=0.3
 

@@ -16,6 +16,7 @@ from benchmarks import (
     parts,
     profile,
     rare_events,
+    tables,
     tuning,
 )
 from benchmarks.measuring import hardware, in_fresh_process, markdown
@@ -28,6 +29,8 @@ BENCHMARKS = {
     "h100": h100.run,
     "shared_start": lengths.shared_start,
     "generous_limit": lengths.generous_limit,
+    "options": tables.options,
+    "saved_rows": tables.saved_rows,
     "selection": parts.selection,
     "utilities": parts.utilities,
     "scaling": commands.scaling,

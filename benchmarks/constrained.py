@@ -33,7 +33,7 @@ def run(settings: Settings) -> list[Row]:
     examples = examples_of(settings.sentences(_PROMPTS)) or []
     requests = [Request(line, 1) for line in range(1, _PROMPTS + 1)]
     # A word for each step, so that both runs take every step with a full beam.
-    words: dict[str, Any] = {"regex": f"( [a-z]+){{{steps - 1}}}", "stop": "."}
+    words: dict[str, Any] = {"regex": f"( [a-z]+){{{steps - 1}}}", "stop": ".", "cut": "wrong"}
     rows: list[Row] = []
     for name, own in {"free step": {}, "constrained step": words}.items():
         inputs = Inputs(model, examples, DecodeOptions(max_new_tokens=steps, **own))

@@ -36,7 +36,7 @@ class Event(NamedTuple):
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"regex": self.regex, "stop": self.stop, "max_new_tokens": STEPS}
+        return {"regex": self.regex, "stop": self.stop, "max_new_tokens": STEPS, "cut": "wrong"}
 
 
 EVENTS = {

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cpsbs_jax
-from cpsbs_jax.grading.answers import AnswerReader, squad
+from cpsbs_jax.grading.normal_forms import squad
 from tests.enumerable import Enumerable, coverage
 from tests.support import assert_mean
 
@@ -132,24 +132,5 @@ def test_a_metric_may_take_a_batch():
         ("3.5kg,", "3.5kg"),
     ],
 )
-def test_the_normal_form(text, normal):
+def test_squads_normal_form(text, normal):
     assert squad(text) == normal
-
-
-@pytest.mark.parametrize(
-    ("metric", "text", "golds", "value"),
-    [
-        ("exact_match", "Paris.", ["London", "paris"], 1),
-        ("exact_match", "in Paris", ["Paris"], 0),
-        ("contains", "in Paris, France", ["Paris"], 1),
-        ("contains", "51, -5, 5/8 or 5.5", ["5"], 0),
-        ("f1", "big red dog", ["red cat", "fish"], 0.4),
-    ],
-)
-def test_answer_metrics(metric, text, golds, value):
-    assert AnswerReader().score(metric, text, golds) == pytest.approx(value)
-
-
-def test_extract_takes_the_first_group_of_the_last_match():
-    reader = AnswerReader(r"(\d+) (apples)")
-    assert (reader.answer("3 apples, then 12 apples."), reader.answer("none")) == ("12", None)

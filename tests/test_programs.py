@@ -8,6 +8,7 @@ import pytest
 
 import cpsbs_jax
 from cpsbs_jax.common import programs
+from tests.enumerable import Enumerable
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's"),
@@ -21,10 +22,16 @@ def sample(model, k):
     return found.hypotheses
 
 
+def decode(model):
+    toy = Enumerable()
+    arguments = toy.toy, toy.params[1], None, jax.random.key(0), cpsbs_jax.Ancestral(2)
+    return cpsbs_jax.decode(*arguments, max_new_tokens=2).tokens.tolist()
+
+
 @pytest.mark.parametrize(
     "call",
-    [lambda model: sample(model, 2), lambda model: cpsbs_jax.score(model, ["a b"], ["c d"])],
-    ids=["sample", "score"],
+    [lambda m: sample(m, 2), lambda m: cpsbs_jax.score(m, ["a b"], ["c d"]), decode],
+    ids=["sample", "score", "decode"],
 )
 def test_old_programs_are_dropped_only_near_the_limit(tiny_model, tmp_path, monkeypatch, call):
     limit = tmp_path / "limit"

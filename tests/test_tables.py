@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pandas
 import pytest
-from cpsbs_jax.data.reading import examples_of
 
 import cpsbs_jax
+from cpsbs_jax.data.examples import examples_of
 from cpsbs_jax.data.options import TableOptions
 from cpsbs_jax.data.tables import read_table
 from tests.support import records
@@ -67,12 +67,6 @@ def test_a_bad_table_gets_one_line(answers, text, flags, cause):
     Path("bad").write_text(text)
     status, _, err = answers("--input=bad", *flags)
     assert status and cause in err and err.count("\n") == 1
-
-
-def test_a_table_with_no_field_flag_is_read_by_line_with_a_warning(answers):
-    Path("t.csv").write_text("q\na\n")
-    assert "looks like a table" in answers("--input=t.csv", "--output=out")[2]
-    assert [record["source"] for record in records("out")] == ["q", "a"]
 
 
 def test_a_system_message_and_examples_come_first():

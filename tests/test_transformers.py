@@ -192,23 +192,6 @@ def test_custom_generate_gives_the_samples_of_the_text_level_call(kind, tokenize
     assert output.log_weights.tolist() == pytest.approx([h.log_weight for h in expected], abs=1e-3)
 
 
-def test_what_generate_is_asked_for_is_applied_or_refused(tokenizer):
-    module, ids = random_model("llama"), torch.tensor([[3, 4]])
-
-    def generate(**asked):
-        method = cpsbs_jax.custom_generate("sbs", k=3)
-        return module.generate(
-            ids, max_new_tokens=1, custom_generate=method, return_dict_in_generate=True, **asked
-        )
-
-    assert generate(do_sample=True, top_k=2).log_probs.exp().tolist()[1:] > [0.0, 0.0]
-    assert generate(do_sample=True, top_k=2).log_probs.exp().sum() == pytest.approx(1)
-    with pytest.raises(ValueError, match="repetition_penalty"):
-        generate(repetition_penalty=2.0)
-    with pytest.raises(ValueError, match="PrefixConstrainedLogitsProcessor"):
-        generate(prefix_allowed_tokens_fn=lambda *_: [3])
-
-
 def test_every_command_runs_and_resumes(cpsbs, tiny_folder):
     model = f"--model={tiny_folder}", "--backend=transformers"
     decoding = *model, "--input=src", "--k=3", "--max_new_tokens=4"

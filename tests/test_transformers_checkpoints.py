@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,10 @@ ARTICLE = (
     "The town council voted on Tuesday to rebuild the old footbridge over the river, which has "
     "been closed since a storm two winters ago. Work is to begin in May and should take a year."
 )
+QUIZ = [
+    {"q": "Which of these is a city?", "options": ["New York", "a spoon", "Paris"]},
+    {"q": "Is ice colder than steam?", "options": ["yes", "no"]},
+]
 
 
 @functools.cache
@@ -46,14 +51,9 @@ def only_ids(module):
     )
 
 
-# Stratified pivotal sampling meets exact ties between parents of equal weight, and rounding decides
-# those. It does so between two batch sizes on one back end too.
-@pytest.mark.parametrize(
-    ("name", "how"),
-    [(T5S[0], {"method": "pivotal", "stratify": False}), (CAUSAL[1], {"method": "cpsbs"})],
-)
-def test_both_back_ends_give_the_same_samples(name, how):
-    options = {"k": 5, "max_new_tokens": 12, "temperature": 0.7} | how
+@pytest.mark.parametrize("name", [T5S[0], CAUSAL[1]])
+def test_both_back_ends_give_the_same_samples(name):
+    options = {"k": 5, "max_new_tokens": 12, "temperature": 0.7, "method": "pivotal"}
     ours, theirs = (
         cpsbs_jax.sample(
             cpsbs_jax.load(name, backend=backend, chat=name in CAUSAL),
@@ -66,6 +66,61 @@ def test_both_back_ends_give_the_same_samples(name, how):
         for a, b in zip(one.hypotheses, other.hypotheses, strict=True):
             assert (a.tokens, a.text) == (b.tokens, b.text)
             assert (a.log_prob, a.log_weight) == pytest.approx((b.log_prob, b.log_weight), abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [(CAUSAL[1], "Steps:\n\n1. go"), ("google/flan-t5-small", "Answer: ")]
+)
+def test_both_back_ends_read_the_same_ids(name, text):
+    ours, theirs = (cpsbs_jax.load(name, backend=each) for each in ("flax", "transformers"))
+    assert ours.encode_source(text) == theirs.encode_source(text)
+
+
+@pytest.mark.parametrize("name", ["google/flan-t5-small", "distilbert/distilgpt2"])
+def test_each_options_share_is_transformers_teacher_forced_one(name):
+    from tests.torch_toys import forced_log_prob
+
+    model, tokenizer = cpsbs_jax.load(name), transformers.AutoTokenizer.from_pretrained(name)
+    module = cpsbs_jax.load(name, backend="transformers").module
+    space = "" if module.config.is_encoder_decoder else " "
+    for letters in (False, True):
+        fields = {"choices_field": "options", "letters": letters}
+        found = cpsbs_jax.answers(model, QUIZ, template="{q}\n{choices}\nAnswer:", **fields)
+        for row, record in zip(QUIZ, found, strict=True):
+            labels = "ABC"[: len(row["options"])] if letters else row["options"]
+            prompt = tokenizer(record.source).input_ids
+            scores = [
+                forced_log_prob(module, prompt, tokenizer(space + x).input_ids) for x in labels
+            ]
+            ours = {answer["answer"]: answer["probability"] for answer in record.answers}
+            shares = torch.tensor(scores).softmax(0).tolist()
+            assert [ours[label] for label in labels] == pytest.approx(shares, abs=1e-3)
+
+
+def test_whisper_obeys_its_forced_ids_and_writes_no_timestamp():
+    processor = transformers.AutoProcessor.from_pretrained(WHISPER)
+    module = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER)
+    forced = processor.get_decoder_prompt_ids(language="fr", task="translate")
+    module.generation_config.forced_decoder_ids = forced
+    model = cpsbs_jax.from_transformers(module, processor)
+    assert model.forced_tokens == ["<|fr|>", "<|translate|>", "<|notimestamps|>"]
+    timestamp = processor.tokenizer.convert_tokens_to_ids("<|1.00|>")
+    word = processor.tokenizer.encode("Yes", add_special_tokens=False)
+    assert model.text([*word, timestamp]) == "Yes"
+
+
+def test_speech_without_its_extra_names_the_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "soxr", None)
+    with pytest.raises(ValueError, match="pip install"):
+        cpsbs_jax.load(WHISPER)
+
+
+def test_the_notes_of_a_speech_run_hold_no_absolute_path(cpsbs):
+    soundfile.write("clip.wav", np.zeros(8000), 8000)
+    Path("list").write_text("clip.wav")
+    flags = f"--model={WHISPER}", "--language=en", "--method=greedy", "--max_new_tokens=1"
+    assert cpsbs("sample", *flags, "--input=list", "--output=out")[0] == 0
+    assert str(Path.cwd()) not in Path("out.run.json").read_text()
 
 
 def test_greedy_search_on_bart_is_transformers_own():

@@ -11,7 +11,7 @@ from cpsbs_jax.cps.pivotal import round_in_order
 # 2³² over the golden ratio: any run of its multiples is spread evenly around 2³².
 _GOLDEN = 0x9E3779B9
 # A group's fractions sum to less than this when its largest unit is sure, or rounds to it, and the
-# others are all but impossible. Its chance of a small unit is then slight, whichever way it rounded.
+# others are all but impossible. Its chance of a small unit is then slight, however it rounded.
 _SLIGHT = 0.0137
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy import special
@@ -132,8 +133,9 @@ class ListedSampler:
         logits = np.pad(
             log_probs - total, (0, self._most - log_probs.size), constant_values=-np.inf
         )
-        where = np.array([request.line]), np.array([request.first])
-        keys = keys_from(np.uint32(self._inputs.options.seed), stream, *where, request.runs)[0]
+        lines, firsts = jnp.array([request.line]), jnp.array([request.first])
+        seed = jnp.uint32(self._inputs.options.seed)
+        keys = keys_from(seed, stream, lines, firsts, request.runs)[0]
         beams = jax.device_get(_one_step(strategy, keys, logits.astype(np.float32)))
         log_weight = beams.log_prob if beams.log_weight is None else beams.log_weight
         return np.where(beams.valid, beams.tokens[..., 0], -1), log_weight + total

@@ -111,7 +111,7 @@ class AnswerReader:
         except TimeoutError:
             raise ValueError(
                 f"extract took more than {_EXTRACT_SECONDS} seconds on one text; a repeat inside "
-                "a repeat, as in (\\w+\\s*)+, can take for ever"
+                "a repeat, or (a|aa)+, can take for ever"
             ) from None
         if not matches:
             return None

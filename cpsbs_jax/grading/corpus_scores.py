@@ -19,7 +19,7 @@ class CorpusScore:
     ):
         self._metric: Any = BLEU(tokenize=tokenize, force=True) if name == "bleu" else CHRF()
         # A line with fewer references than another has None in the places of those it lacks.
-        streams = [
+        streams: list[Any] = [
             [composed(own[n]) if n < len(own) else None for own in references]
             for n in range(max(map(len, references)))
         ]

@@ -60,7 +60,7 @@ class UsersMetric:
         distinct = tuple(dict.fromkeys(texts))
         return [distinct] if self._takes_all and distinct else [(text,) for text in distinct]
 
-    def _arguments(self, texts: Texts, example: Example) -> tuple[tuple, dict[str, object]]:
+    def _arguments(self, texts: Texts, example: Example) -> tuple[tuple, dict[str, Any]]:
         offered = {"source": example.text, "row": example.row}
         keywords = {name: value for name, value in offered.items() if name in self._parameters}
         return (list(texts) if self._takes_all else texts[0], example.golds), keywords

@@ -63,7 +63,7 @@ class Sample:
 
     @property
     def cut_rule(self) -> str | None:
-        """As the option `cut`. A record that does not say was cut by us if it was cut at our limit."""
+        """As the option `cut`. If a record does not say, a cut at our default limit was ours."""
         cut_at = {len(h.tokens) for h in self.hypotheses if not h.finished}
         if self.cut == "unknown" or (self.cut is None and DEFAULT_LIMIT in cut_at):
             return None

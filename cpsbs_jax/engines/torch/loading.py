@@ -67,8 +67,8 @@ def _check_adapter(checkpoint: Checkpoint, module: Module) -> None:
     """transformers passes over tensors whose names fit no layer, which leaves the base model."""
     from peft import load_peft_weights
 
-    where = {"revision": checkpoint.revision} if checkpoint.name else {}
-    stored = load_peft_weights(checkpoint.name or str(checkpoint.folder), device="cpu", **where)
+    place, revision = checkpoint.name or str(checkpoint.folder), checkpoint.revision
+    stored = load_peft_weights(place, device="cpu", revision=revision)
     loaded = (name for name, _ in module.named_parameters() if "lora_" in name)
     expected = {name.replace(".default", "") for name in loaded}
     found = {name.removeprefix("base_model.model.") for name in stored if "lora_" in name}

@@ -51,7 +51,7 @@ class Tally:
         shares = np.array([*mass.values(), no_answer]) / weight.sum()
         texts = _totals(outputs.texts, weight[valid]).most_common(MOST_LISTED)
         warnings = bar_warnings(_find(outputs, outputs.cut * 1.0).bar) | {"no_spread": False}
-        warnings |= {"hidden_tokens": outputs.hides_tokens.any(), "no_answer": not mass}
+        warnings |= {"hidden_tokens": bool(outputs.hides_tokens.any()), "no_answer": not mass}
         warnings["unusable_weights"] = outputs.error_bars is ErrorBars.ONLY_BOUNDS
         knows_mass = runs.log_total < np.inf and (runs.log_prob > -np.inf).any()
         record = dataclasses.replace(
