@@ -4,7 +4,6 @@ An experiment is a module with `cells(settings)`, the units of work; `measure(la
 `summarise(lab, records)`, the rows of a table; and `draw(rows)`, a figure.
 """
 
-import dataclasses
 import importlib
 import sys
 import warnings
@@ -45,7 +44,7 @@ def _experiment(name: str | None) -> ModuleType:
 
 
 def _run(lab: Lab, folder: Folder) -> None:
-    experiment, settings = _experiment(lab.settings.experiment), dataclasses.asdict(lab.settings)
+    experiment, settings = _experiment(lab.settings.experiment), lab.settings.values()
     cells = experiment.cells(lab.settings)
     if not cells:
         raise ValueError("there is nothing to run; give --methods or --losses")

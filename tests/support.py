@@ -28,6 +28,12 @@ def records(path):
     ]
 
 
+def first_is_fast(cases):
+    """`make test` takes the first of these parameters, and `make test-all` the rest too."""
+    first, *rest = cases
+    return [first, *(pytest.param(case, marks=pytest.mark.slow) for case in rest)]
+
+
 def shared(path):
     """A file that may not be redistributed; the test skips without it."""
     file = ROOT.parent / "shared" / path

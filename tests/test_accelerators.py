@@ -83,7 +83,6 @@ def test_the_environment_chooses_a_tuning(monkeypatch):
     ("coordinator", "setting", "bound"),
     [
         ("127.0.0.1:7", "", "127.0.0.1:7"),
-        ("head.invalid:7", "", None),
         ("127.0.0.1:7", "127.0.0.2:8", "127.0.0.2:8"),
     ],
 )

@@ -8,7 +8,7 @@ import pytest
 import cpsbs_jax
 from cpsbs_jax.grading.normal_forms import squad
 from tests.enumerable import Enumerable, coverage
-from tests.support import assert_mean
+from tests.support import assert_mean, first_is_fast
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -29,7 +29,7 @@ def ask(kinds, golds, toy=TOY, **options):
     return cpsbs_jax.answers(toy.model, [[kind] for kind in kinds], golds, **STEPS | options)
 
 
-@pytest.mark.parametrize("budget", [16, 64])
+@pytest.mark.parametrize("budget", first_is_fast([16, 64]))
 def test_answers_are_exact_in_expectation_and_covered(budget):
     exact = distribution()
     no_answer = exact.pop(None)
@@ -67,6 +67,7 @@ def test_the_corpus_interval_of_pass_at_k_covers_over_500_inputs():
     assert max(plug_ins) < truths[1]
 
 
+@pytest.mark.slow
 def test_corpus_means_and_differences_have_both_intervals():
     def count(text, references=()):
         return text.count("a")

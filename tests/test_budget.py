@@ -62,6 +62,7 @@ def test_coverage_with_half_the_mass_unseen():
     check(found, TOY.expected(TEXT_METRICS["chrf"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric_range", [None, (0, 1)])
 @pytest.mark.parametrize("budget", [16, 64])
 def test_coverage_of_a_rare_event(budget, metric_range):
@@ -76,6 +77,7 @@ def test_coverage_of_a_rare_event(budget, metric_range):
     assert any(each.estimate == 0 for each in found)
 
 
+@pytest.mark.slow
 def test_a_users_features_lower_the_variance_with_no_bias():
     plain = estimates(metric=count_of_a, budget=64)
     controlled = estimates(metric=count_of_a, budget=64, features=is_a)

@@ -25,6 +25,7 @@ def column(name, field):
     return [case[field] for case in CASES if case["model"] == name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", T5S)
 def test_t5_matches_transformers(name):
     model, sources, targets = load(name), column(name, "source"), column(name, "target")

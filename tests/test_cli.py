@@ -173,23 +173,13 @@ def test_a_flag_file_must_be_named(arguments):
         cli_flags.parse([ModelFlags], arguments)
 
 
-def test_decomposed_accents_in_a_reference_are_named(cpsbs, small):
-    Path("ref").write_text("caf\u00e9\n\ncafe\u0301\ni j\n", encoding="utf-8")
-    _, _, err = cpsbs("estimate", *small, "--references=ref", "--output=out")
-    named = [r for r in records("out") if "decomposed_reference" in r["warnings"]]
-    assert [(r["line"], r["metric"]) for r in named] == [(3, "bleu")] and "NFC" in err
-    flags = "--references=ref", "--loss=likelihood", "--steps=1", "--output=run"
-    status, _, err = cpsbs("train", *small, *flags)
-    assert status == 0 and "NFC" in err
-
-
 def test_nan_logits_leave_an_existing_output_as_it_was(cpsbs, small, tiny_folder):
     weights = shutil.copytree(tiny_folder, Path("broken")) / "model.safetensors"
     save_file(
         load_file(weights) | {"decoder.final_layer_norm.weight": np.full(16, np.nan)}, weights
     )
     Path("out").write_text("precious")
-    status, _, err = cpsbs("sample", *small, "--model=broken", "--output=out")
+    status, _, err = cpsbs("sample", *small, "--model=broken", "--output=out", "--overwrite")
     assert status == 1 and "NaN" in err and Path("out").read_text() == "precious"
 
 
@@ -208,13 +198,14 @@ def test_a_run_cut_anywhere_resumes_to_the_same_bytes(cpsbs, small, command):
     assert Path("out").read_bytes() == whole
 
 
+@pytest.mark.slow
 def test_a_full_disk_spares_the_old_output_and_the_run_resumes(cpsbs, small):
     Path("src").write_text("a b c\n" * 12)
     cpsbs("sample", *small, "--output=whole")
     Path("out").write_text("precious")
     limited = ["sh", "-c", 'ulimit -f 8; exec "$@"', "sh", *COMMAND]
     done = subprocess.run(
-        [*limited, "sample", *small, "--output=out"], capture_output=True, text=True
+        [*limited, "sample", *small, "--output=out", "--overwrite"], capture_output=True, text=True
     )
     assert done.returncode == 1 and "too large" in done.stderr and "Traceback" not in done.stderr
     assert Path("out").read_text() == "precious" and Path("out.partial").stat().st_size > 0

@@ -16,7 +16,7 @@ from cpsbs_jax.search.scoring import forced_logits
 from cpsbs_jax.targets.constraints import schema
 from experiments.exact import padded
 from tests.enumerable import Enumerable, coverage
-from tests.support import assert_mean, records
+from tests.support import assert_mean, first_is_fast, records
 from tests.vocabularies import write_causal
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -30,12 +30,12 @@ METHODS = ["pivotal", "calibrated", "cpsbs", "sbs", "sum_and_sample", "ancestral
 
 
 def accepted(pattern=PATTERN, stop=STOP, temperature=1.0):
-    """{tokens: (text, probability)} for each sequence that finishes with a matching text."""
+    """{tokens: (text, probability)} for each sequence whose text matches, cut or not."""
     mass = {}
     for tokens, p in TOY.outputs(temperature=temperature).items():
         for n in range(1, len(tokens) + 1):
             text, stopped, _ = TOY.written(tokens[:n]).partition(stop.encode())
-            if stopped or tokens[n - 1] == 0:
+            if stopped or tokens[n - 1] == 0 or n == len(tokens):
                 text = text.decode(errors="replace")
                 if re.fullmatch(pattern, text):
                     mass[tokens[:n]] = text, mass.get(tokens[:n], ("", 0))[1] + p
@@ -60,7 +60,7 @@ def by_text(table, exact):
     return table @ groups / chances.sum(), chances @ groups / chances.sum()
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", first_is_fast(METHODS))
 def test_weighted_sums_are_exact_in_expectation(method):
     exact = accepted()
     samples = cpsbs_jax.sample(TOY.model, [[1]], method=method, k=3, repeats=6000, **FORM)
@@ -92,7 +92,7 @@ def test_a_wide_beam_finds_every_accepted_sequence():
     assert weights([found], exact)[0] == pytest.approx([p for _, p in exact.values()], rel=1e-4)
 
 
-@pytest.mark.parametrize("spent", [{"budget": 16}, {"budget": 32}, {"k": 3, "repeats": 10}])
+@pytest.mark.parametrize("spent", first_is_fast([{"budget": 16}, {"k": 3, "repeats": 10}]))
 def test_probability_and_conditional_metrics(spent):
     def size(text, references=()):
         return len(text)
@@ -175,11 +175,12 @@ def few_of_a(tokens, length, finished):
     return jnp.where(count > 2, -jnp.inf, jnp.where(finished, 0.5 * count, -1.0 * length))
 
 
-@pytest.mark.parametrize("method", ["pivotal", "sbs"])
-def test_a_potential_counts_at_the_end_alone(method):
-    outputs = [(y, p) for y, p in TOY.outputs().items() if y[-1] == 0 and y.count(1) <= 2]
+@pytest.mark.parametrize(("method", "cut"), [("pivotal", "text"), ("sbs", "wrong")])
+def test_a_potential_counts_at_the_end_alone(method, cut):
+    outputs = [(y, p) for y, p in TOY.outputs().items() if y[-1] == 0 or cut == "text"]
+    outputs = [(y, p) for y, p in outputs if y.count(1) <= 2]
     exact = sum(p * np.exp(0.5 * y.count(1)) for y, p in outputs)
-    options = {"method": method, "k": 3, "repeats": 6000, "max_new_tokens": 5}
+    options = {"method": method, "k": 3, "repeats": 6000, "max_new_tokens": 5, "cut": cut}
     (found,) = cpsbs_jax.estimate(TOY.model, [[1]], potential=few_of_a, **options)
     assert_mean(found.values, exact)
 

@@ -40,6 +40,7 @@ def test_table_has_the_right_base_case():
     np.testing.assert_allclose(table, [[1, 0, 0], [1, 2, 0], [1, 5, 6], [1, 9, 26]], rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", fixture("cps_exact.json"), ids=lambda case: case["name"])
 def test_edge_cases_at_fifty_digits(case):
     weights, k = logs(case["log_weights"]), case["k"]
@@ -72,6 +73,7 @@ FAMILIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "n", "k"),
     [(family, 321_280, 10) for family in FAMILIES]
@@ -111,6 +113,7 @@ def test_sets_follow_the_design_and_successive_sampling_does_not():
     assert chi_square_p(wrong, set_distribution(weights, 2)) < LEVEL
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 def test_sets_follow_the_design_with_most_mass_in_the_tail():
     weights = np.random.default_rng(4).normal(size=180) * 0.2

@@ -87,6 +87,7 @@ def test_the_normalized_estimate_is_biased_as_labelled():
     assert abs(expected + sum(np.exp(x) * x for x in log_probs.values())) > 0.02
 
 
+@pytest.mark.slow
 @peaked_and_flat
 def test_inclusion_estimates_have_the_exact_mean(temperature):
     log_probs = TOY.enumerate(SMALL, temperature)
@@ -114,6 +115,7 @@ def test_hindsight_runs_follow_identity_15(temperature):
     assert chi_square_p(final_sets(beams), chances_of_sets(runs)) > LEVEL
 
 
+@pytest.mark.slow
 def test_hindsight_with_its_forced_item_in_the_tail():
     log_probs = np.asarray(jax.nn.log_softmax(WIDE_PARAMS[0]), np.float64)
     forced, log_weights = int(log_probs.argmin()), log_probs - np.log1p(-np.exp(log_probs))
@@ -156,6 +158,7 @@ def assert_unbiased_in_the_tail(beams):
     assert_mean(weighted_estimate(beams.log_weight, classes(beams.tokens)), p @ classes(tokens))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["cpsbs", "calibrated", "pivotal"])
 def test_weights_are_unbiased_with_most_mass_in_the_tail(method):
     assert_unbiased_in_the_tail(run(SAMPLERS[method](2), WIDE_PARAMS, 1.0, WIDE))
@@ -193,6 +196,7 @@ def test_annealed_cpsbs_is_beam_search(temperature):
     assert not CPSBS(K, weight_temperature=1e-4).unbiased
 
 
+@pytest.mark.slow
 def test_truncation_is_labelled_biased_and_reports_what_it_dropped():
     strategy = CPSBS(K, keep_mass=0.8)
     beams = run(strategy, temperature=2.0)

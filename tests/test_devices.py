@@ -37,6 +37,7 @@ def test_more_devices_than_inputs(arguments):
     assert_same_results()
 
 
+@pytest.mark.slow
 def test_two_processes_on_loopback(arguments):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         hosts = f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--num_processes=2"

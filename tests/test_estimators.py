@@ -80,6 +80,7 @@ def test_a_small_but_sure_lack_of_weight_is_noticed():
     assert not weights_are_uneven(np.full((20, 1), -1e-5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temperature", [0.3, 0.5, 1.0])
 @pytest.mark.optimised
 def test_the_default_methods_intervals_cover(temperature):

@@ -26,6 +26,7 @@ def config(name):
     return f"--flagfile={ROOT / 'configs' / name}.flags"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SMOKE)
 def test_smoke_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -34,6 +35,7 @@ def test_smoke_runs(name, tmp_path, monkeypatch):
     assert Path(f"runs/{name}/figure.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_results(tmp_path):
     arguments = [
         config("rmse_smoke"),
@@ -103,7 +105,7 @@ def test_the_example_flags_choose_what_the_experiment_measures(cpsbs, tiny_folde
 def test_each_committed_figure_comes_from_its_config_and_summary(name, tmp_path):
     settings, _ = flags.parse([Settings, Places], [config(name)])
     folder = Folder(shutil.copytree(ROOT / "results" / name, tmp_path / name))
-    for field, value in vars(settings).items():
+    for field, value in settings.values().items():
         value = list(value) if isinstance(value, tuple) else value
         # A setting that a run predates was off.
         assert field in DATA_FLAGS or folder.settings.get(field, value and "absent") == value

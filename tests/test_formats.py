@@ -119,6 +119,13 @@ def test_an_interrupted_run_of_the_second_release_resumes(cpsbs, name):
     assert [r["line"] for r in records(name)] == [r["line"] for r in whole]
     after = json.loads(Path(f"{name}.run.json").read_text())
     assert after["complete"] and not before["complete"]
+    if name in ("answers", "regraded"):  # one file never holds the figures of two graders
+        assert Path(f"{name}.old").read_bytes() == (FORMATS / "1-edition-2" / name).read_bytes()
+        assert all(
+            record["metric"] == "exact_match" for record in records(name) if record["answers"]
+        )
+    if name in ("constrained", "chosen"):
+        assert after["settings"]["method"] == "cpsbs"  # the default that it began with
     if after["settings"].get("budget"):  # it goes on as narrow as it began
         assert (after["settings"]["k"], after["settings"]["repeats"]) == (16, 2)
 

@@ -171,5 +171,5 @@ def test_no_file_that_the_run_reads_is_written_over(cpsbs, folder, file):
         "--utility=mine:one",
     )
     for output in ("output", "text_output"):
-        status, _, err = cpsbs("mbr", *flags, f"--{output}={folder / file}")
+        status, _, err = cpsbs("mbr", *flags, f"--{output}={folder / file}", "--overwrite")
         assert status == 1 and "would write over" in err and (folder / file).read_bytes() == before

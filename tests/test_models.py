@@ -35,6 +35,7 @@ def log_probs(checkpoint, logits=forced_logits, dtype="float32"):
     return np.asarray(jax.nn.log_softmax(found[0]))[range(len(TOKENS)), TOKENS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("logits", [forced_logits, stepped_logits])
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.core] * (n == "gemma3")) for n in VARIANTS]

@@ -1,12 +1,14 @@
 """A long session stays under Linux's limit on memory mappings."""
 
-import gc
 import sys
+from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 import cpsbs_jax
+from cpsbs_jax import strategies
 from cpsbs_jax.common import programs
 from tests.enumerable import Enumerable
 
@@ -17,34 +19,32 @@ pytestmark = [
 ]
 
 
-def sample(model, k):
-    (found,) = cpsbs_jax.sample(model, ["a b c"], method="ancestral", k=k, max_new_tokens=3)
-    return found.hypotheses
+TOY = Enumerable()
 
 
-def decode(model):
-    toy = Enumerable()
-    arguments = toy.toy, toy.params[1], None, jax.random.key(0), cpsbs_jax.Ancestral(2)
-    return cpsbs_jax.decode(*arguments, max_new_tokens=2).tokens.tolist()
+def sample(model, size):
+    cpsbs_jax.sample(model, ["a b c"], method="ancestral", k=2, max_new_tokens=size)
 
 
-@pytest.mark.parametrize(
-    "call",
-    [lambda m: sample(m, 2), lambda m: cpsbs_jax.score(m, ["a b"], ["c d"]), decode],
-    ids=["sample", "score", "decode"],
-)
+def score(model, size):
+    cpsbs_jax.score(model, ["a b"], ["c d " * 10 * size])
+
+
+def decode(model, size):
+    arguments = TOY.toy, TOY.params[1], jnp.zeros((1, 6)), cpsbs_jax.run_keys(0, [1], 1)
+    cpsbs_jax.decode(*arguments, strategies.Ancestral(2), max_new_tokens=size)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("call", [sample, score, decode])
 def test_old_programs_are_dropped_only_near_the_limit(tiny_model, tmp_path, monkeypatch, call):
+    jax.clear_caches()
     limit = tmp_path / "limit"
     monkeypatch.setattr(programs, "_LIMIT", limit)
-    limit.write_text("1000000\n")
-    jax.clear_caches()
-    gc.collect()  # so that no earlier test's program goes while we count
-    expected = call(tiny_model)
-    sample(tiny_model, 3)
-    held = programs.kernels()
-    call(tiny_model)
-    assert programs.kernels() == held
-
-    limit.write_text(f"{5 * held}\n")
-    assert call(tiny_model) == expected
-    assert programs.kernels() < held
+    with mock.patch.object(jax, "clear_caches") as clear:
+        limit.write_text("1000000\n")
+        call(tiny_model, 1)
+        assert not clear.called
+        limit.write_text(f"{5 * programs.kernels()}\n")
+        call(tiny_model, 3)
+        assert clear.called

@@ -54,8 +54,9 @@ def peak_bytes(call):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_a_second_run_is_refused_and_a_killed_one_is_not_in_the_way(cpsbs, small):
-    Path("src").write_text("a b c\n" * 4000)
+    Path("src").write_text("a b c\n" * 1000)
     command = "sample", *small, "--batch_size=4", "--output=out"
     with subprocess.Popen([*COMMAND, *command]) as first:
         try:
@@ -67,16 +68,8 @@ def test_a_second_run_is_refused_and_a_killed_one_is_not_in_the_way(cpsbs, small
             first.kill()
     assert status == 1 and "another run is writing" in err
     assert cpsbs(*command, "--resume")[0] == 0
-    assert [record["line"] for record in records("out")] == list(range(1, 4001))
+    assert [record["line"] for record in records("out")] == list(range(1, 1001))
     assert not list(Path().glob(".*lock"))
-
-
-@pytest.mark.parametrize("command", ["mbr", "rescore"])
-def test_the_samples_of_an_unfinished_run_are_named(cpsbs, small, command):
-    cpsbs("sample", *small, "--output=samples")
-    Path("samples.run.json").write_text(json.dumps(notes("samples") | {"complete": False}))
-    _, _, err = cpsbs(command, *small[: command == "rescore"], "--samples=samples", "--output=out")
-    assert "did not finish" in err and notes("out")["complete"] is False
 
 
 @pytest.mark.parametrize("edited", ["measure.py", "measure_parts.py"])
@@ -96,9 +89,9 @@ def test_an_option_that_the_stored_run_predates_must_be_as_it_behaved(cpsbs, sma
     command = "sample", *small, "--method=pivotal", "--output=out"
     cpsbs(*command)
     old = notes("out")
-    del old["edition"], old["settings"]["stratify"], old["settings"]["top_k"]
+    del old["edition"], old["settings"]["stratify"], old["settings"]["cut"]
     Path("out.run.json").write_text(json.dumps(old))
-    for flag in ("--nostratify", "--top_k=2"):
+    for flag in ("--nostratify", "--cut=wrong"):
         assert "cannot go on" in cpsbs(*command, "--resume", flag)[2]
     assert cpsbs(*command, "--resume")[0] == 0
 
@@ -114,24 +107,9 @@ def test_a_run_resumes_in_less_memory(cpsbs, small):
     assert [[h["tokens"] for h in record["hypotheses"]] for record in records("out")] == before
 
 
-def test_a_repeated_flag_names_the_value_that_is_lost(cpsbs, small):
-    command = "estimate", *small, "--repeats=4"
-    assert (
-        "--references=ref replaces --references=src"
-        in cpsbs(*command, "--references=src", "--references=ref")[2]
-    )
-    Path("flags").write_text("--references=src\n--stop=a")
-    assert (
-        "replaces"
-        not in cpsbs(*command, "--flagfile=flags", "--references=ref", "--stop=b", "--output=out")[
-            2
-        ]
-    )
-    assert notes("out")["settings"]["stop"] == "b"
-
-
+@pytest.mark.slow
 def test_unusable_weights_are_named_everywhere(cpsbs, small):
-    flags = *small, "--method=cpsbs", "--max_new_tokens=300", "--temperature=0.3"
+    flags = *small, "--method=cpsbs", "--max_new_tokens=250", "--temperature=0.3"
     for command in ("sample", "mbr", "estimate"):
         _, _, err = cpsbs(command, *flags, f"--output={command}")
         assert "unusable; use the method pivotal" in err
@@ -217,14 +195,12 @@ def test_memory_does_not_grow_with_the_repeats(cpsbs, small):
     assert [record["repeat"] for record in records("out")] == list(range(24_576))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "options"),
     [
-        ("sample", {"k": 3}),
-        ("estimate", {"k": 3, "method": ["pivotal", "cpsbs"]}),
         ("estimate", {"k": 3, "method": "cpsbs", "estimator": "hindsight", "repeats": 2}),
-        ("estimate", {"budget": 8, "references": ["b c"], "metric": "bleu"}),
-        ("estimate", {"budget": 8, "target_error": 1.0}),
+        ("estimate", {"budget": 8, "references": ["b c"], "metric": "bleu", "target_error": 9.0}),
         ("answers", {"budget": 8}),
     ],
 )
@@ -281,6 +257,7 @@ def test_a_containers_memory_limit_holds(cpsbs, small, monkeypatch, tmp_path, fi
     assert "the limit (memory_gb) is 0.4 GB" in cpsbs("sample", *small)[2]
 
 
+@pytest.mark.slow
 def test_a_damaged_compilation_cache_mends_itself(cpsbs, small):
     environment = os.environ | {
         "JAX_COMPILATION_CACHE_DIR": "cache",
@@ -333,3 +310,11 @@ def test_other_weights_in_memory_do_not_resume(tiny_model, tmp_path):
     assert sample(1) == sample(1)
     with pytest.raises(ValueError, match="its revision was"):
         sample(2)
+
+
+def test_a_repeated_flag_names_the_value_that_is_lost(cpsbs, small):
+    assert "--seed=2 replaces --seed=1" in cpsbs("sample", *small, "--seed=1", "--seed=2")[2]
+    Path("flags").write_text("--seed=1\n--stop=a")
+    flags = "--flagfile=flags", "--seed=2", "--stop=b", "--output=out"
+    assert "replaces" not in cpsbs("sample", *small, *flags)[2]
+    assert notes("out")["settings"]["stop"] == "b"

@@ -77,6 +77,7 @@ def test_the_papers_estimators_approach_the_truth_as_m_grows(tiny_model):
     assert np.mean(rough) < np.mean(frequency) == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.slow
 def test_target_error_sizes_each_run_from_a_pilot_that_is_set_aside(tiny_model):
     options = SHORT | {"estimator": ["ht", "stepwise"], "repeats": 1500, "max_repeats": 4000}
     plain = cpsbs_jax.estimate(tiny_model, ["a b c"], **options)[0]
@@ -108,7 +109,8 @@ def test_identical_draws_are_not_presented_as_certainty(tiny_model):
 
 def test_a_line_depends_on_its_number_and_not_on_its_batch(tiny_model):
     short, long = "a b", "c d e f " * 12
-    together = cpsbs_jax.sample(tiny_model, [short, long], k=3, max_new_tokens=12, seed=5)
+    options = {"method": "cpsbs", "k": 3, "max_new_tokens": 12, "seed": 5}
+    together = cpsbs_jax.sample(tiny_model, [short, long], **options)
     keys = cpsbs_jax.run_keys(5, [1, 2], 1)
     for sample, source, key in zip(together, (short, long), keys, strict=True):
         arguments = tiny_model.decoder, tiny_model.params, tiny_model.prompts([source])

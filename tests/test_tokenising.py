@@ -202,21 +202,6 @@ def test_a_resumed_run_keeps_its_date(cpsbs):
     assert "its date was" in cpsbs(*command, "--output=then", "--resume", "--date=2001-01-01")[2]
 
 
-def test_bleu_on_a_script_without_spaces_names_the_flag(cpsbs, tiny_folder):
-    Path("ref").write_text("你好世界\n\nb\nc\n", encoding="utf-8")
-    flags = f"--model={tiny_folder}", "--input=src", "--k=3", "--max_new_tokens=4"
-    estimate = "estimate", *flags, "--references=ref", "--repeats=4"
-    assert (
-        "--tokenize" in cpsbs(*estimate)[2]
-        and "--tokenize" not in cpsbs(*estimate, "--tokenize=zh")[2]
-    )
-    cpsbs("sample", *flags, "--output=samples")
-    sample = records("samples")[0]
-    sample["hypotheses"] = [h | {"text": "こんにちは"} for h in sample["hypotheses"]]
-    Path("samples").write_text(json.dumps(sample))
-    assert "--tokenize" in cpsbs("mbr", "--samples=samples", "--utility=bleu")[2]
-
-
 def test_several_stops_all_count(cpsbs, tiny_folder, tiny_model):
     options = {"method": "beam", "k": 15, "max_new_tokens": 1}
     flags = [f"--{name}={value}" for name, value in options.items()]

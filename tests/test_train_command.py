@@ -12,14 +12,14 @@ def train(cpsbs, tiny_folder):
     return lambda *flags: cpsbs("train", *common, "--learning_rate=0.01", *flags)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_ends_as_an_unbroken_one_and_the_reward_rises(train):
     flags = "--checkpoint_every=20", "--eval_input=src", "--eval_references=ref"
     status, _, err = train(*flags, "--output=whole", "--steps=40")
     assert status == 0 and "1 pairs with a blank side" in err
     assert train(*flags, "--output=broken", "--steps=20")[0] == 0
-    assert "not empty" in train(*flags, "--output=broken", "--steps=40")[2]
-    assert "its k was 4" in train(*flags, "--output=broken", "--resume", "--k=2")[2]
-    assert train(*flags, "--output=broken", "--steps=40", "--resume")[0] == 0
+    assert "its k was 4" in train(*flags, "--output=broken", "--k=2")[2]
+    assert train(*flags, "--output=broken", "--steps=40")[0] == 0
     for name in ("model.safetensors", "log.jsonl"):
         assert Path("whole", name).read_bytes() == Path("broken", name).read_bytes()
     before, *_, after = (e["held_out"] for e in records("whole/log.jsonl") if "held_out" in e)

@@ -8,7 +8,7 @@ from cpsbs_jax import decode, training
 from cpsbs_jax.strategies import BeamSearch, Pivotal
 from experiments import exact, gradients
 from tests import toys
-from tests.support import assert_mean
+from tests.support import assert_mean, first_is_fast
 from tests.toys import PARAMS, SAMPLERS, TOY, K
 
 INPUT = jnp.zeros((1, 4))
@@ -24,7 +24,7 @@ def sampled_gradients(loss, strategy):
     return np.asarray(gradients.each_gradient(loss, PARAMS, batches))
 
 
-@pytest.mark.parametrize("method", SAMPLERS)
+@pytest.mark.parametrize("method", first_is_fast(SAMPLERS))
 def test_the_mean_minimum_risk_gradient_is_exact(method):
     found = sampled_gradients(training.MinimumRisk(TOY, 0.8), SAMPLERS[method](K))
     truth = gradients.exact_gradient(TOY, PARAMS, 0.8)

@@ -83,9 +83,8 @@ def unchecked(stored: Stored, is_regraded: bool) -> list[str]:
     """The settings in which a job may differ from the stored run, and still be the same command."""
     if stored.get("edition") == EDITION:
         return []
-    names = [] if "cut" in stored["settings"] else ["cut"]
-    if "shots" in stored.get("table", {}):  # a shot that asks a row's own question is now left out
-        names.append("input_sha256")
+    # A shot that asks a row's own question is now left out.
+    names = ["input_sha256"] if "shots" in stored.get("table", {}) else []
     return [*names, "references_sha256", "tokenize"] if is_regraded else names
 
 
@@ -116,6 +115,8 @@ def is_regraded(stored: Stored, notes: Notes, records: Path) -> bool:
 
 def comparable(settings: Stored, stored: Stored) -> Stored:
     """A job's settings, as far as the stored run could note them."""
+    if stored.get("edition") != EDITION and settings.get("cut") == "text":
+        settings = settings | {"cut": None}  # that is how a cut output always counted
     if "edition" not in stored and isinstance(settings.get("stop"), list):
         return settings | {"stop": settings["stop"][-1]}  # the only one that 0.1 kept
     if stored.get("edition") != EDITION and settings.get("choices"):

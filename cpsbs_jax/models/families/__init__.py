@@ -32,7 +32,7 @@ def describe(config: Config, stored: Container[str]) -> tuple[Transformer, Sourc
     for name in config.get("architectures") or ():
         # Such a model has all the tensors of a language model whose head is tied.
         if re.search("Classification|QuestionAnswering|Reward|EncoderModel", name):
-            raise Unsupported(f"the checkpoint is a {name}, which has no language-model head")
+            raise Unsupported(f"its architectures has {name}, which has no language-model head")
     try:
         return _FAMILIES[kind](config, stored)
     except KeyError as missing:
