@@ -128,7 +128,8 @@ class Strategy(struct.PyTreeNode):
     ) -> tuple[Choice, PyTree]:
         """Chooses among the children, whose conditional log-probabilities are log_probs [K, V].
 
-        A finished hypothesis has one child, token 0, of probability 1.
+        A finished hypothesis has one child, token 0, of probability 1. A prefix with no possible
+        token has a row of −inf: any child of it is dropped, but its weight must not be NaN.
         """
         raise NotImplementedError
 
