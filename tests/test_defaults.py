@@ -204,9 +204,9 @@ def test_temperature_0_grades_the_greedy_output():
 
 
 def test_options_get_their_shares_of_the_probability(tiny_model):
-    rows = [{"q": "a b", "options": ["c", "d e", "f"], "gold": "B"}]
+    rows = [{"q": "a b", "options": ["c", "d e", "f"], "gold": "B"}] * 100
     fields = {"input_field": "q", "choices_field": "options", "references_field": "gold"}
-    (found,) = cpsbs_jax.answers(tiny_model, rows, **fields)
+    *_, found = cpsbs_jax.answers(tiny_model, rows, **fields)
     scores = cpsbs_jax.score(tiny_model, ["a b"] * 3, rows[0]["options"])
     shares = special.softmax([score.log_prob for score in scores])
     listed = {answer["answer"]: answer["probability"] for answer in found.answers}

@@ -65,7 +65,7 @@ def test_what_generate_cannot_apply_is_refused(asked, cause):
 def test_a_cache_that_holds_the_prompts_start_is_refused():
     module = random_model("llama")
     cache = module(torch.tensor([PROMPT[:1]]), use_cache=True).past_key_values
-    with pytest.raises(ValueError, match="leave past_key_values out"):
+    with pytest.raises(ValueError, match="reads the whole prompt itself"):
         generate(module, past_key_values=cache)
 
 
@@ -109,7 +109,7 @@ def test_chat_arguments_reach_the_template(tmp_path, tiny_folder):
     model = cpsbs_jax.load(tmp_path, chat=True, chat_args={"enable_thinking": False})
     assert model.encode_source("a") == [*plain, 14]
     with pytest.raises(ValueError, match="does not take"):
-        cpsbs_jax.load(tmp_path, chat=True, chat_args={"thinking": False})
+        cpsbs_jax.sample(cpsbs_jax.load(tmp_path, chat=True, chat_args={"thinking": 0}), ["a"])
 
 
 def test_a_target_follows_the_templates_empty_thought(tmp_path, tiny_folder):
@@ -117,7 +117,7 @@ def test_a_target_follows_the_templates_empty_thought(tmp_path, tiny_folder):
     template = THINKING.replace("{{ m.c", "{{ '<think> </think> ' * (m.role != 'user') }}{{ m.c")
     (folder / "chat_template.jinja").write_text(template)
     (found,) = cpsbs_jax.score(cpsbs_jax.load(folder, chat=True), ["a"], ["b"])
-    expected = forced_log_prob(random_model("qwen3"), [3, 13, 2, 2], [4, 1])
+    expected = forced_log_prob(random_model("qwen3"), [3, 13], [2, 2, 4, 1])  # 2 is each mark
     assert found.log_prob == pytest.approx(expected, abs=1e-3)
 
 

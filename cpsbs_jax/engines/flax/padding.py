@@ -12,9 +12,9 @@ SHORTEST = 32
 CHEAP = 128
 
 
-def padded_length(length: int) -> int:
+def padded_length(length: int, shortest: int = SHORTEST) -> int:
     """A power of two, so that all lengths up to the limit need few compiled programs."""
-    return max(SHORTEST, 1 << (length - 1).bit_length())
+    return max(shortest, 1 << (length - 1).bit_length())
 
 
 def few_lengths(lengths: Sequence[int]) -> list[int]:

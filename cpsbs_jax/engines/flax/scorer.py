@@ -21,6 +21,7 @@ from cpsbs_jax.types import Decoder
 
 _MOST_PAIRS = 128
 _TOKENS_PER_TEAM = 256
+_MANY_PAIRS = 256  # with so many, padding costs more than compiling for several lengths
 
 
 class _Lengths(NamedTuple):
@@ -57,6 +58,9 @@ class FlaxScorer:
 
     def _lengths(self, i: int) -> _Lengths:
         """Short sides share a length, which saves compiling. A long one keeps its own."""
+        if len(self._pairs) >= _MANY_PAIRS:
+            source, target = map(len, self._pairs[i])
+            return _Lengths(padded_length(source, 16), padded_length(target, 8))
         source, target = (padded_length(len(side)) for side in self._pairs[i])
         least = min(max(source, target), CHEAP)
         return _Lengths(max(source, least), max(target, least))

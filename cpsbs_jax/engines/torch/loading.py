@@ -102,7 +102,7 @@ def wrap(
     if not isinstance(given, transformers.PreTrainedTokenizerBase):
         raise ValueError(f"a {type(given).__name__} is no tokenizer of transformers")
 
-    vocabulary = given.get_vocab()
+    vocabulary = given.get_vocab() | getattr(given, "lang_token_to_id", {})  # M2M100's tags
     tags = language_tags(vocabulary) if module.config.is_encoder_decoder else {}
     if source_language:
         source_language = find_tag(source_language, tags).strip("_")

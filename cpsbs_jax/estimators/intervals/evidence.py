@@ -163,7 +163,7 @@ def given_constraint(
 ) -> Finding:
     """E[f | constraint] as Σ weight·f / Σ weight over all runs, which is consistent and biased.
 
-    Its variance is the delta method's, from the runs' own spread. There must be a survivor.
+    Its variance is the jackknife's, over the runs. There must be a survivor.
     With `plus_log_total`, log Ẑ is added with its own error, which turns −log p into the entropy.
     """
     weight = np.exp(evidence.log_weight - evidence.log_weight.max())
@@ -183,11 +183,13 @@ def given_constraint(
     held = share > 0
     at_risk = -np.expm1(np.minimum(evidence.log_prob[held] - evidence.log_weight[held], 0))
     leverage = float(share[held] ** 2 @ at_risk)
+    # A heavy run draws the mean toward itself, so its distance from the mean understates its error.
+    stretch = (1 - 1 / runs) / np.maximum(1 - share.sum(axis=1), 1 / runs)
     spreads = []
     for own, run_values in zip(_components(values), by_run.reshape(runs, -1).T, strict=True):
         seen, centre = own[held], run_values.mean()
         low, high = within or single_run.assumed_range(seen)
-        variance = run_values.var(ddof=1) / runs
+        variance = (stretch * (run_values - centre)).var(ddof=1) / runs
         agree = np.ptp(seen) <= ROUNDING * np.abs(seen).max() and not plus_log_total
         # A typical draw's weight on a value not yet seen would shift the mean by this much.
         ends = (low, high) if agree else (seen.min(), seen.max())
