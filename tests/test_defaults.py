@@ -154,14 +154,14 @@ def test_a_budget_obeys_nostratify_and_its_notes_say_what_ran(cpsbs, tiny_folder
 LETTERS = Enumerable([b"a", b"1", b"{", b"}", b"\n"], depth=4)
 
 
-@pytest.mark.parametrize("pattern", [r"\Aa|11", r"\d{2}+", r"{\d}", "a{,3}", r"a$|1\Z", "(?i)A."])
+@pytest.mark.parametrize("pattern", [r"\Aa|11", r"\d{1}+", r"{\d}", "a{,3}", r"a$|1\Z", "(?i)A."])
 def test_a_regex_means_what_it_does_in_python(pattern):
     outputs = [(LETTERS.written(y).decode(), p) for y, p in LETTERS.outputs().items()]
     exact = sum(p for text, p in outputs if re.fullmatch(pattern, text))
     try:
         (found,) = cpsbs_jax.sample(LETTERS.model, [[1]], regex=pattern, k=16, max_new_tokens=4)
     except ValueError as error:
-        assert pattern == r"\d{2}+" and "possessive" in str(error)
+        assert pattern == r"\d{1}+" and "possessive" in str(error)
     else:
         assert sum(np.exp(h.log_prob) for h in found.hypotheses) == pytest.approx(exact, rel=1e-4)
 

@@ -49,7 +49,7 @@ def test_a_top_k_applies_although_it_is_transformers_default():
 @pytest.mark.parametrize(
     ("asked", "cause"),
     [
-        ({"logits_processor": [transformers.TopKLogitsWarper(2)]}, "TopKLogitsWarper"),
+        ({"logits_processor": [transformers.TopKLogitsWarper(2)], "do_sample": True}, "TopKLogits"),
         ({"stopping_criteria": [transformers.EosTokenCriteria(5)]}, "EosTokenCriteria"),
         ({"streamer": transformers.TextStreamer(None, skip_prompt=True)}, "streamer"),
         ({"num_return_sequences": 2, "do_sample": True}, r"custom_generate\(k=2\)"),
@@ -165,8 +165,9 @@ def test_m2m100s_own_tokenizer_scores_and_constrains(tmp_path):
     (tmp_path / "vocab.json").write_text(json.dumps({name: i for i, name in enumerate(names)}))
     theirs = transformers.M2M100Tokenizer(str(tmp_path / "vocab.json"), str(tmp_path / "pieces"))
     module = random_model("m2m_100", vocab_size=len(names) + 108, eos_token_id=2)
-    model = cpsbs_jax.from_transformers(module, theirs, language="fr")
+    model = cpsbs_jax.from_transformers(module, theirs)
     assert model.text(cpsbs_jax.score(model, ["the cat"], ["le chat"])[0].tokens) == "le chat"
+    model = cpsbs_jax.from_transformers(module, theirs, language="fr")
     (found,) = cpsbs_jax.sample(model, ["the cat"], choices=["le"], k=3, max_new_tokens=9)
     assert {h.text for h in found.hypotheses} == {"le"}
 
