@@ -61,7 +61,7 @@ def test_the_commands_give_the_same_results(cpsbs, tiny_folder, figures):
     commands = [[*line.split(), f"--model={tiny_folder}", "--input=src"] for line in figures]
     run_wide([[*command, f"--output=wide{n}"] for n, command in enumerate(commands)])
     for n, (command, figure) in enumerate(zip(commands, figures.values(), strict=True)):
-        assert cpsbs(*command, "--output=narrow")[0] == 0
+        assert cpsbs(*command, "--output=narrow", "--overwrite")[0] == 0
         wide, narrow = ([r[figure] or 0 for r in records(name)] for name in (f"wide{n}", "narrow"))
         assert any(narrow) and wide == pytest.approx(narrow, rel=1e-3), command
 

@@ -95,6 +95,7 @@ def test_a_vector_metric_has_an_interval_for_each_component():
     assert all(each.interval[0][1] == 0 < each.interval[1][1] for each in found)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=40, database=None)
 @given(st.integers(0, 999), st.sampled_from([0.3, 1, 3, 10]), st.floats(0.05, 3))
 def test_bounds_always_hold(seed, sharpness, temperature):
@@ -110,6 +111,7 @@ def test_bounds_always_hold(seed, sharpness, temperature):
         assert coverage([each.bounds for each in found], exact) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [2, 3])
 def test_the_least_budget_still_gives_every_figure(budget):
     for each in estimates(trials=8, budget=budget, metric=["entropy", count_of_a]):

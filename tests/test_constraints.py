@@ -124,6 +124,7 @@ def test_bounds_hold_where_probabilities_underflow(temperature):
     assert found.correct["bounds"][0] <= 0.2 <= found.correct["bounds"][1]
 
 
+@pytest.mark.slow
 def test_intervals_cover_when_most_draws_end_badly():
     """One likely output, and many first tokens of which few go on to end."""
     toy = Enumerable([b"%03d" % n for n in range(301)], depth=2)
@@ -217,6 +218,7 @@ def causal(tmp_path_factory):
     return write_causal(tmp_path_factory.mktemp("causal"), "byte_level")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["flax", pytest.param("transformers", marks=pytest.mark.torch)])
 def test_every_output_fits_the_schema(cpsbs, causal, backend):
     Path("schema.json").write_text(json.dumps(SCHEMA))

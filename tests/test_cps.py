@@ -121,6 +121,7 @@ def test_sets_follow_the_design_with_most_mass_in_the_tail():
     assert chi_square_p(as_sets(draws(weights, 2, 100_000)), set_distribution(weights, 2)) > LEVEL
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 def test_the_tail_count_is_exact_where_tail_items_collide():
     # With two weights, the number of heavy items follows Fisher's noncentral hypergeometric law.

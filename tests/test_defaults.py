@@ -154,6 +154,7 @@ def test_a_budget_obeys_nostratify_and_its_notes_say_what_ran(cpsbs, tiny_folder
 LETTERS = Enumerable([b"a", b"1", b"{", b"}", b"\n"], depth=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", [r"\Aa|11", r"\d{1}+", r"{\d}", "a{,3}", r"a$|1\Z", "(?i)A."])
 def test_a_regex_means_what_it_does_in_python(pattern):
     outputs = [(LETTERS.written(y).decode(), p) for y, p in LETTERS.outputs().items()]
@@ -189,6 +190,7 @@ def test_each_row_has_its_own_constraint():
     assert [{h.text for h in s.hypotheses} for s in found] == [{" a", " a b"}, {" c", " d"}]
 
 
+@pytest.mark.slow
 def test_each_row_has_its_own_schema():
     rows = [{"q": "a", "form": {"const": 1}}, {"q": "a", "form": '{"enum": [11]}'}]
     options = {"input_field": "q", "json_schema_field": "form", "k": 16, "max_new_tokens": 4}

@@ -46,6 +46,7 @@ def test_cpsbs_sets_follow_the_design_and_a_wrong_sampler_does_not(temperature):
     assert chi_square_p(final_sets(run(StochasticBeam(K), SMALL, temperature)), design) < LEVEL
 
 
+@pytest.mark.slow
 @peaked_and_flat
 @pytest.mark.parametrize("method", set_designs.DESIGNS)
 def test_sets_by_size_follow_their_own_design_and_no_other(method, temperature):
@@ -131,6 +132,7 @@ def test_hindsight_with_its_forced_item_in_the_tail():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weight_temperature", [0.5, 2.0])
 def test_the_loops_inclusion_is_exact_for_likely_and_unlikely_tokens(weight_temperature):
     p = np.concatenate([[0.3, 0.1, 0.03, 0.0157, 0.0155], np.linspace(1, 2, 145)])

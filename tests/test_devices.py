@@ -31,6 +31,7 @@ def assert_same_results():
             assert ours["log_weight"] == pytest.approx(theirs["log_weight"], abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.core
 def test_more_devices_than_inputs(arguments):
     subprocess.run(arguments, env=on_cpus(8), check=True)

@@ -46,6 +46,7 @@ def assert_scored_alike(model, prompts, samples):
     np.testing.assert_allclose([h.log_prob for _, h in pairs], forced, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tuning", [hardware.CPU, hardware.ACCELERATOR], ids=["cpu", "accelerator"])
 def test_refilled_and_paused_lanes_give_the_results_of_decode(causal, monkeypatch, tuning):
     prompts, limit = [words(n) for n in (3, 9, 1, 20, 5, 7, 2, 11, 4, 6, 8)], 16

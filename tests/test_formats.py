@@ -109,6 +109,7 @@ SECOND_RELEASE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SECOND_RELEASE)
 def test_an_interrupted_run_of_the_second_release_resumes(cpsbs, name):
     shutil.copytree(FORMATS / "1-edition-2", ".", dirs_exist_ok=True)

@@ -186,13 +186,13 @@ def test_memory_does_not_grow_with_the_repeats(cpsbs, small):
             "--stop=l",
             "--stop=k",
             f"--repeats={repeats}",
-            "--output=out",
+            f"--output=out{repeats}",
         )
 
     sample(4096)
     fewer, more = (peak_bytes(lambda n=n: sample(n)) for n in (8192, 24_576))
     assert more < 1.5 * fewer
-    assert [record["repeat"] for record in records("out")] == list(range(24_576))
+    assert [record["repeat"] for record in records("out24576")] == list(range(24_576))
 
 
 @pytest.mark.slow
@@ -281,6 +281,7 @@ def test_the_compilation_cache_has_a_size_limit(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0-cache", "1-cache"]
 
 
+@pytest.mark.slow
 def test_a_long_input_is_read_in_blocks_to_the_same_effect(tiny_model, monkeypatch):
     pair = ["a b c " * 400], ["b c d " * 400]
     (in_blocks,) = cpsbs_jax.score(tiny_model, *pair)

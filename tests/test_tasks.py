@@ -146,6 +146,7 @@ def sample_of(texts, weights, log_probs):
     return Sample(1, 0, "a b c", "cpsbs", hypotheses)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("utility", ["bleu", "chrf"])
 def test_mbr_over_the_whole_support_is_exact(tiny_model, truth, utility):
     outputs, p = truth
