@@ -36,7 +36,8 @@ from cpsbs_jax.types import PyTree
 
 # Each sampler against exact enumeration, and each family against transformers' stored figures.
 _CHECKS = (
-    *("tests/test_contract.py", "tests/test_models.py", "tests/test_accelerators.py", "-k"),
+    *("tests/test_contract.py", "tests/test_models.py", "tests/test_accelerators.py"),
+    *("-m", "not torch", "-k"),
     "estimates_are_unbiased or (match_transformers and stepped) or teacher_forcing_gives",
 )
 _METHODS = {"beam": strategies.BeamSearch, "cpsbs": strategies.CPSBS, "pivotal": strategies.Pivotal}

@@ -114,13 +114,13 @@ def test_a_refused_architecture_downloads_no_weights_and_names_the_extra(
     assert "safetensors" not in str(hub.call_args_list)
 
 
-@pytest.mark.parametrize("status", [404, 503])
+@pytest.mark.parametrize(("status", "is_wrapped"), [(404, True), (404, False), (503, True)])
 @pytest.mark.core
-def test_a_mirror_with_no_listing_is_asked_for_each_file(folder, monkeypatch, status):
+def test_a_mirror_with_no_listing_is_asked_for_each_file(folder, monkeypatch, status, is_wrapped):
     def refusal(status):
         error = errors.LocalEntryNotFoundError("not served")
         error.__cause__ = errors.HfHubHTTPError("", response=mock.MagicMock(status_code=status))
-        return error
+        return error if is_wrapped else error.__cause__
 
     def serve(name, file, revision):
         if not (folder / file).exists():

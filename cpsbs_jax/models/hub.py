@@ -11,7 +11,9 @@ def download(name: str, revision: str | None, files: list[str]) -> Path:
     try:
         try:
             return Path(snapshot_download(name, revision=revision, allow_patterns=files))
-        except errors.LocalEntryNotFoundError as error:
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+            raise
+        except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
             if not _is_absent(error):
                 raise
             return _download_by_name(name, revision, files)
