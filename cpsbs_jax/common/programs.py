@@ -21,7 +21,8 @@ def kernels() -> int:
 def make_room() -> None:
     """Drops JAX's programs once they take half the limit. Those in use compile again.
 
-    Call it in the body of a jitted function: that runs just when a new program is being made.
+    It reads the whole list of mappings, so call it once for a batch, or in the body of a jitted
+    function, which runs only when a new program is being made.
     """
     if _LIMIT.exists() and _MAPPINGS_OF_A_KERNEL * kernels() > int(_LIMIT.read_text()) / 2:
         jax.clear_caches()

@@ -12,7 +12,7 @@ from cpsbs_jax.data.example import Example, Form
 from cpsbs_jax.engines.inputs import Inputs
 from cpsbs_jax.engines.memory import Batch
 from cpsbs_jax.engines.outputs import Outputs
-from cpsbs_jax.engines.protocol import Request
+from cpsbs_jax.engines.protocol import Request, windows_of
 from cpsbs_jax.search.chunks import take
 from cpsbs_jax.search.steps import PerToken, Rules
 from cpsbs_jax.types import Beams, PyTree, Strategy
@@ -59,10 +59,9 @@ class BatchedSampler(abc.ABC):
         return self.batch.units * self.teams * self.batch.runs
 
     def windows(self, skip: int) -> Iterator[Sequence[Example]]:
-        examples, size = self.inputs.examples, max(self._runs_at_once // self._runs, 1)
+        size = max(self._runs_at_once // self._runs, 1)
         size *= self.batches_in_window if size > 2 else 1
-        for start in range(skip - skip % size, len(examples), size) if examples[skip:] else ():
-            yield examples[start : start + size]
+        return windows_of(self.inputs.examples, size, skip)
 
     def pieces(self, runs: int) -> list[range]:
         tokens_at_once = self._runs_at_once * self.strategy.k * self.options.max_new_tokens

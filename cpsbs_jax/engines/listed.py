@@ -17,7 +17,7 @@ from cpsbs_jax.engines.keys import keys_from
 from cpsbs_jax.engines.model import Model, Pair
 from cpsbs_jax.engines.options import TargetOptions
 from cpsbs_jax.engines.outputs import Outputs
-from cpsbs_jax.engines.protocol import PairScorer, Request
+from cpsbs_jax.engines.protocol import PairScorer, Request, windows_of
 from cpsbs_jax.strategies import ScoredBeam
 from cpsbs_jax.text.scripts import is_unspaced
 from cpsbs_jax.types import Beams, Strategy
@@ -79,11 +79,7 @@ class ListedSampler:
         return pairs
 
     def windows(self, skip: int) -> Iterator[Sequence[Example]]:
-        examples = self._inputs.examples
-        for start in (
-            range(skip - skip % _WINDOW, len(examples), _WINDOW) if examples[skip:] else ()
-        ):
-            yield examples[start : start + _WINDOW]
+        return windows_of(self._inputs.examples, _WINDOW, skip)
 
     def pieces(self, runs: int) -> list[range]:
         return [range(n, min(n + _RUNS_IN_PIECE, runs)) for n in range(0, runs, _RUNS_IN_PIECE)]

@@ -39,3 +39,10 @@ class Sampler(Protocol):
 class PairScorer(Protocol):
     def score(self, members: Sequence[int]) -> dict[int, tuple[float, float]]:
         """log p of the pairs with these indices: under the target, and under the model."""
+
+
+def windows_of(examples: Sequence[Example], size: int, skip: int) -> Iterator[Sequence[Example]]:
+    """Those with work left after `skip` examples. They begin where an unbroken run's did."""
+    if skip < len(examples):
+        for start in range(skip - skip % size, len(examples), size):
+            yield examples[start : start + size]
