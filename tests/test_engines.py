@@ -30,7 +30,9 @@ from tests.toys import (
 
 pytestmark = pytest.mark.slow
 
-CASES = [(PARAMS, t) for t in (0.01, 0.3, 2.0)] + [(params, 1.0) for params in EDGES.values()]
+# Rounding puts tied candidates in an order that differs between engines and between processors.
+UNTIED = EDGES | {"early_ends": EDGES["early_ends"] + 0.1 * PARAMS}
+CASES = [(PARAMS, t) for t in (0.01, 0.3, 2.0)] + [(params, 1.0) for params in UNTIED.values()]
 EXACT, CLOSE = ("tokens", "length", "finished", "valid"), {"rtol": 1e-5, "atol": 1e-5}
 
 
