@@ -20,12 +20,13 @@ from cpsbs_jax.engines.dispatch import sampler_for
 from cpsbs_jax.engines.inputs import Inputs
 from cpsbs_jax.engines.options import DecodeOptions
 from cpsbs_jax.engines.protocol import Request
+from cpsbs_jax.estimators.intervals.single_run import NORMAL_QUANTILE
 from cpsbs_jax.targets.constraints import prospects
 
 MODEL = "distilbert/distilgpt2"
 BUDGET, TRIALS, STEPS = 64, 20, 10
-_REFERENCE_BUDGET = 50 * BUDGET
-_THRESHOLDS = {"masked": 0.0, "smc": 0.5}
+_REFERENCE_BUDGET = 32 * BUDGET
+_THRESHOLDS = {"smc": 0.5}
 _TRUSTS, _TUNING_TRIALS = (0.0, 0.25, 0.5, 0.75), 10
 
 
@@ -68,6 +69,8 @@ def run(settings: Settings) -> list[Row]:
         row |= {"reference error": truth_error / truth, **errors, "ours": error}
         row["over best rival"] = error / min(errors.values())
         row["coverage"] = float(((ours[:, 2] <= truth) & (truth <= ours[:, 3])).mean())
+        needed = 2 * NORMAL_QUANTILE * error * truth
+        row["width over needed"] = float(np.median(ours[:, 3] - ours[:, 2]) / needed)
         rows.append(row)
     publish("rare_events", rows)
     return rows

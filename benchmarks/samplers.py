@@ -1,74 +1,71 @@
-"""Independent sampling in transformers and in CTranslate2, in float32, with no truncation."""
+"""Independent sampling in CTranslate2, in float32, with no truncation."""
 
 import functools
 import tempfile
-from collections.abc import Callable
 from typing import Any
 
-from benchmarks.measuring import in_fresh_process, threads
+import numpy as np
+
+from benchmarks.measuring import in_fresh_process, threads, timed
 from benchmarks.systems import convert_for_ctranslate2
-from benchmarks.workloads import BUDGET, Workload
-from cpsbs_jax import Model
+from benchmarks.workloads import Workload
 
-# (each input's ids, the temperature) -> BUDGET outputs' ids for each input, one after another
-Draw = Callable[[list[Any], float], list[list[int]]]
-
-
-def sampler(peer: str, model: Model, work: Workload) -> Draw:
-    assert model.checkpoint is not None
-    build = _transformers if peer == "transformers" else _ctranslate2
-    return build(str(model.checkpoint.folder), model, work.max_new_tokens)
+# Its batch sizes, in inputs. They are tried at so many steps.
+_BATCHES, _TRIED_STEPS = (1, 4), 8
 
 
-def _transformers(folder: str, model: Model, steps: int) -> Draw:
-    import torch
-    import transformers
+def peer_seconds(work: Workload, samples: int) -> dict[str, float]:
+    """For each input, by temperature, with the metric and at the better batch size."""
+    peer, work = _Peer(work, samples), work.first(work.timed)
 
-    torch.set_num_threads(threads())
-    causal = model.continues_prompt
-    kind = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForSeq2SeqLM
-    module: Any = kind.from_pretrained(folder, dtype=torch.float32).eval()
-    side = "left" if causal else "right"
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, padding_side=side)
+    def seconds(work: Workload, batch: int, temperature: float, steps: int) -> float:
+        return timed(functools.partial(peer.means, work, batch, temperature, steps))[0]
 
-    def draw(inputs: list[Any], temperature: float) -> list[list[int]]:
-        batch = tokenizer.pad({"input_ids": inputs}, return_tensors="pt")
-        ids = module.generate(
-            **batch,
-            do_sample=True,
-            top_k=0,
-            temperature=temperature,
-            num_return_sequences=BUDGET,
-            max_new_tokens=steps,
-        )
-        return ids[:, batch["input_ids"].shape[1] if causal else 1 :].tolist()
-
-    return draw
+    few = work.first(max(_BATCHES))
+    best = min(_BATCHES[::-1], key=lambda batch: seconds(few, batch, 0.7, _TRIED_STEPS))
+    return {
+        str(t): seconds(work, best, t, work.max_new_tokens) / len(work.pairs)
+        for t in work.temperatures
+    }
 
 
-def _ctranslate2(folder: str, model: Model, steps: int) -> Draw:
-    import ctranslate2
-    import tokenizers
+class _Peer:
+    def __init__(self, work: Workload, samples: int):
+        import ctranslate2
+        import tokenizers
 
-    tokenizer: Any = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
-    kind = ctranslate2.Generator if model.continues_prompt else ctranslate2.Translator
-    with tempfile.TemporaryDirectory() as converted:
-        in_fresh_process(convert_for_ctranslate2, folder, converted)
-        engine = kind(converted, compute_type="float32", intra_threads=threads())
-    options = {"beam_size": 1, "sampling_topk": 0, "num_hypotheses": BUDGET}
-    id_of = functools.cache(tokenizer.token_to_id)
+        self._model, self._samples = work.load(), samples
+        assert self._model.checkpoint is not None
+        folder = str(self._model.checkpoint.folder)
+        self._tokenizer: Any = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
+        self._id_of = functools.cache(self._tokenizer.token_to_id)
+        kind = ctranslate2.Generator if self._model.continues_prompt else ctranslate2.Translator
+        with tempfile.TemporaryDirectory() as converted:
+            in_fresh_process(convert_for_ctranslate2, folder, converted)
+            self._engine = kind(converted, compute_type="float32", intra_threads=threads())
 
-    def draw(inputs: list[Any], temperature: float) -> list[list[int]]:
-        tokens = [list(map(tokenizer.id_to_token, ids)) for ids in inputs]
-        own = options | {"sampling_temperature": temperature}
-        if model.continues_prompt:
-            results = engine.generate_batch(
-                tokens, max_length=steps, include_prompt_in_result=False, **own
+    def means(self, work: Workload, batch: int, temperature: float, steps: int) -> list[float]:
+        inputs = self._model.encode_sources(work.sources)
+        order, means = sorted(range(len(inputs)), key=lambda i: len(inputs[i])), []
+        for start in range(0, len(order), batch):
+            part = order[start : start + batch]
+            drawn = self._draw([inputs[i] for i in part], temperature, steps)
+            for i, outputs in zip(part, drawn, strict=True):
+                texts = list(map(self._model.text, outputs))
+                means.append(float(np.mean(work.values(i + 1, texts))))
+        return means
+
+    def _draw(self, inputs: list[Any], temperature: float, steps: int) -> list[list[list[int]]]:
+        """The ids of each input's outputs."""
+        tokens = [list(map(self._tokenizer.id_to_token, ids)) for ids in inputs]
+        how = {"beam_size": 1, "sampling_topk": 0, "sampling_temperature": temperature}
+        how["num_hypotheses"] = self._samples
+        if self._model.continues_prompt:
+            results = self._engine.generate_batch(
+                tokens, max_length=steps, include_prompt_in_result=False, **how
             )
-            return [ids for result in results for ids in result.sequences_ids]
-        results = engine.translate_batch(
-            tokens, min_decoding_length=0, max_decoding_length=steps, **own
+            return [result.sequences_ids for result in results]
+        results = self._engine.translate_batch(
+            tokens, min_decoding_length=0, max_decoding_length=steps, **how
         )
-        return [[id_of(t) or 0 for t in each] for result in results for each in result.hypotheses]
-
-    return draw
+        return [[[self._id_of(t) or 0 for t in y] for y in own.hypotheses] for own in results]

@@ -17,6 +17,7 @@ from cpsbs_jax.estimators.controls import coefficients, features
 from cpsbs_jax.estimators.controls.matching import Reference
 from cpsbs_jax.estimators.intervals.single_run import Draws
 from cpsbs_jax.grading.metrics import text_metric
+from cpsbs_jax.strategies.thrifty import Allowance
 
 METRICS = ("bleu", "chrf", "wer")
 TEMPERATURES = (0.3, 0.7, 1.0)
@@ -59,7 +60,8 @@ def _collect(
     strategy = features.Controlled(_K, sizes=features.token_sizes(model.token_bytes), compares=True)
     ids = [model.encode_target(reference, end_token=False) for _, reference in pairs]
     references = [Reference.of(own, model.token_bytes, _REFERENCE_SIZE) for own in ids]
-    requests = [Request(n, 1, own.for_runs(1)) for n, own in enumerate(references, 1)]
+    whole = Allowance(np.zeros(1, np.float32), np.zeros((1, 0, 1), np.int32))
+    requests = [Request(n, 1, (whole, own.for_runs(1))) for n, own in enumerate(references, 1)]
     lines = []
     for line, outputs in sorted(sampler_for(inputs, strategy, 1).draw(requests).items()):
         draws = outputs.evidence.draws

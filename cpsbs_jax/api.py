@@ -268,4 +268,6 @@ def _gather(job: Job[Result]) -> Results[Result]:
     outcome = run(job, records)
     for message in [*records.warnings, *outcome.warnings]:
         warnings.warn(message, stacklevel=3)
-    return Results(records)
+    results = Results(records)
+    results.notes = outcome.notes
+    return results

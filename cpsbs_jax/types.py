@@ -91,6 +91,7 @@ class ErrorBars(enum.Enum):
 class Report(TypedDict, total=False):
     """Figures about a run, each there only where it applies."""
 
+    model_rows: Array  # the prefixes for which a next token was decoded, over all steps
     dropped_mass: Array  # under keep_mass: an estimate of the probability that was left out
     log_inclusion: Array  # of the sequence that `Hindsight` held
     log_ceiling: Array  # under a constraint: a sure upper bound on its log-probability

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cpsbs_jax
-from cpsbs_jax.tasks.budget import split
+from cpsbs_jax.tasks.spending.budget import split
 from tests.enumerable import Enumerable, coverage
 from tests.support import assert_mean, records
 

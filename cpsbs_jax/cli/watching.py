@@ -34,7 +34,7 @@ def watch(job: Job, text_output: str | None = None, sums_up: bool = False) -> No
             raise paths.occupied(text_output)
     has_table = not output and text_output not in paths.STANDARD_OUTPUT
     display = Display(job.kind, has_rows=has_table)
-    watcher = _Watcher(display, collects_texts=bool(text_output))
+    watcher = _Watcher(job, display, collects_texts=bool(text_output))
     try:
         outcome = run(job, watcher, text_output)
     finally:
@@ -50,8 +50,8 @@ def watch(job: Job, text_output: str | None = None, sums_up: bool = False) -> No
 
 
 class _Watcher:
-    def __init__(self, display: Display, collects_texts: bool):
-        self._display, self._collects_texts = display, collects_texts
+    def __init__(self, job: Job, display: Display, collects_texts: bool):
+        self._job, self._display, self._collects_texts = job, display, collects_texts
         self.texts: dict[int, str] = {}
         self.bar = terminal.NO_PROGRESS
 
@@ -69,6 +69,8 @@ class _Watcher:
         for record in records:
             self.kept(record)
         self._display.add(records)
+        if self._job.spender:
+            self.bar.set_postfix_str(self._job.spender.progress, refresh=False)
         self.bar.update(done - self.bar.n)
 
 

@@ -4,6 +4,8 @@ import os
 from typing import NamedTuple
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 
 
 class Tuning(NamedTuple):
@@ -51,6 +53,13 @@ def tuning() -> Tuning:
         raise ValueError(f"CPSBS_TUNING must be {' or '.join(_BY_NAME)}; got {name!r}")
     own = CPU if jax.default_backend() == "cpu" else ACCELERATOR
     return chosen or (_BY_NAME[name] if name else own)
+
+
+def agreed(number: float) -> float:
+    """Process 0's number, where several hosts must do the same. Only it has read the output."""
+    if jax.process_count() == 1:
+        return number
+    return float(multihost_utils.broadcast_one_to_all(np.float32(number)))
 
 
 def rooms(limit: int) -> list[int]:

@@ -14,13 +14,16 @@ CERTAIN = 16.0
 DAMPING = 2 / 3
 
 
-def proportional(head: Array, tail_log_sum: Array, k: int) -> tuple[Array, Array]:
+def proportional(
+    head: Array, tail_log_sum: Array, k: int, fewer: Array | None = None
+) -> tuple[Array, Array]:
     """The c for which the targets min(1, c·size) sum to k, or all are 1 if too few are possible.
 
     `head` [H] holds the largest log-sizes, descending. Returns (centre, shift), with
     log(c·size) = (log size − centre) + shift: large logarithms would round a single log c.
+    A traced number `fewer`, from 1 to k, takes the place of k.
     """
-    count = jnp.clip((head > -jnp.inf).sum(), 1, k)
+    count = jnp.clip((head > -jnp.inf).sum(), 1, k if fewer is None else fewer)
     centre = finite_or_zero(head[count - 1])
     sizes = jnp.exp(jnp.minimum(head - centre, 40.0))
     rest = (lax.cumsum(sizes, reverse=True) + jnp.exp(tail_log_sum - centre))[:k]

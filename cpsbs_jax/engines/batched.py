@@ -80,6 +80,7 @@ class BatchedSampler(abc.ABC):
                     f"line {part.line}: the model gave NaN or infinite logits{other}"
                 )
             found[part.line][part.first] = beams
+            self.inputs.model_rows[part.line] += int(beams.report["model_rows"].sum())
             width = max(width, beams.tokens.shape[-1])
         return {
             line: Outputs(self.inputs.model, self.options, _joined(parts, width), self.strategy)

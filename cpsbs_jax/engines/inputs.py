@@ -1,5 +1,6 @@
 """A job's examples as one model reads them: their ids, and the target that each is drawn from."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -31,6 +32,7 @@ class Inputs:
         self.encoded = self.model.encode_sources(sources, room)
         self.examples = list(map(self._as_read, examples, self.encoded))
         self.warnings = source_warnings(self.model, sources, self.encoded)
+        self.model_rows: collections.Counter[int] = collections.Counter()  # decoded, by line
         self.common_target = free_target(self.model, options)
         if options.form:
             constraint = constraint_of(options.form, self.model, options)

@@ -98,6 +98,7 @@ class ListedSampler:
         valid = (index >= 0) & (log_probs[index] > -np.inf)
         written = [self._pairs[own.pair][1] for own in options]
         lengths = np.array(list(map(len, written)))
+        self._inputs.model_rows[request.line] += int(lengths.sum())
         tokens = np.array([ids + [0] * (lengths.max() - len(ids)) for ids in written])
         log_prob, runs = np.where(valid, log_probs[index], -np.inf), request.runs
         fields: dict = {

@@ -41,7 +41,11 @@ class Outputs:
         identity[self.valid] = list(map(hash, zip(self.tokens, self.texts, strict=True)))
         log_mass = np.asarray(self.beams.log_prob + report.get("log_potential", 0), np.float64)
         ceiling = np.asarray(report["log_ceiling"], float) if "log_ceiling" in report else None
-        return Evidence(log_mass, np.asarray(self.beams.log_weight, np.float64), identity, ceiling)
+        log_weight = np.asarray(self.beams.log_weight, np.float64)
+        rank = np.zeros(self.valid.shape, np.int64)
+        in_order = sorted(range(len(self.tokens)), key=self.tokens.__getitem__)
+        rank[self.valid] = np.argsort(in_order)
+        return Evidence(log_mass, log_weight, identity, ceiling, rank)
 
     @functools.cached_property
     def tokens(self) -> list[tuple[int, ...]]:

@@ -6,12 +6,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from cpsbs_jax.estimators.intervals import error_bars, pooling
-from cpsbs_jax.estimators.intervals.error_bars import ErrorBar
+from cpsbs_jax.estimators.intervals import evidence, pooling
 from cpsbs_jax.estimators.intervals.pooling import Term, brackets_of, weighted
 from cpsbs_jax.grading.corpus_scores import CorpusScore, middle_95
 from cpsbs_jax.grading.metrics import SACREBLEU_METRICS
-from cpsbs_jax.records.figures import POOLED_WER, Name, range_of, terms_of
+from cpsbs_jax.records.figures import Name, limits_of, range_of, terms_of
 from cpsbs_jax.records.kinds import Answers, Decision, Estimate, as_figure
 from cpsbs_jax.records.results import Results
 from cpsbs_jax.text.thoughts import after_thought
@@ -27,9 +26,9 @@ def corpus_means(estimates: Iterable[Estimate | Answers | Decision]) -> Results[
 
     Returns:
         Records whose `line` is None, with the lines' totals and warnings. `interval` is for these
-        inputs: Welch's, from Var = Σ Var(line) / lines². `interval_over_inputs` is for others like
-        them, from the spread between the lines. If the lines have groups, the means with
-        each `group` follow.
+        inputs: Welch's, from Var = Σ Var(line) / lines². A line with no survivor counts in it at
+        the metric's whole range. `interval_over_inputs` is for others like them, from the spread
+        between the lines. If the lines have groups, the means with each `group` follow.
     """
     corpus = Corpus()
     for record in estimates:
@@ -42,7 +41,7 @@ class _Lines:
     """What the mean of one figure needs of its lines."""
 
     terms: list[Term] = dataclasses.field(default_factory=list)
-    repeats: list[np.ndarray] = dataclasses.field(default_factory=list)  # where they give the error
+    metric_range: list[float] | None = None
     dropped: list[float] = dataclasses.field(default_factory=list)
     warnings: dict[str, None] = dataclasses.field(default_factory=dict)
     unbiased: bool = True
@@ -60,8 +59,8 @@ class _Lines:
         self.warnings |= dict.fromkeys(record.warnings)
         self.unfinished += record.unfinished
         self.unfinished_mass += record.unfinished_mass or 0
-        if isinstance(record, Estimate) and record.variance is None and record.bracket is None:
-            self.repeats.append(np.array(record.values))
+        if isinstance(record, Estimate):
+            self.metric_range = record.metric_range
         if isinstance(record, Estimate) and record.dropped_mass is not None:
             self.dropped.append(record.dropped_mass)
 
@@ -72,7 +71,8 @@ class Corpus:
     def __init__(self) -> None:
         self._figures: dict[str | None, dict[tuple[str, str, str], _Lines]] = {None: {}}
         self._chosen: dict[str | None, list[Decision]] = {None: []}
-        self._left_out: dict[str, None] = {}
+        # The lines that had no survivor, by group, and for `estimate` by method too.
+        self._unknown: dict[tuple[str | None, str], set[int | None]] = {}
 
     def add(self, record: object) -> None:
         if not isinstance(record, Estimate | Answers | Decision):
@@ -82,7 +82,9 @@ class Corpus:
             for group in groups if record.references else ():
                 self._chosen.setdefault(group, []).append(record)
             return
-        self._left_out |= {code: None for code in record.warnings if code == "no_survivor"}
+        for group in groups if "no_survivor" in record.warnings else ():
+            method = record.method if isinstance(record, Estimate) else "answers"
+            self._unknown.setdefault((group, method), set()).add(record.line)
         for (name, term), group in itertools.product(terms_of(record), groups):
             # One biased line makes the mean biased, and not a mean of its own.
             lines = self._figures.setdefault(group, {}).setdefault(name[:3], _Lines())
@@ -92,10 +94,8 @@ class Corpus:
     def means(self) -> Results[Estimate]:
         means: Results[Estimate] = Results()
         for group, figures in self._figures.items():
-            found = (
-                self._mean(Name(*n, own.unbiased), own) for n, own in figures.items() if own.terms
-            )
-            means += [dataclasses.replace(mean, group=group) for mean in found]
+            known = ((Name(*name, own.unbiased), own) for name, own in figures.items() if own.terms)
+            means += _never_falling([self._mean(name, own, group) for name, own in known])
         for group, chosen in self._chosen.items():
             for metric, own in scores_of(chosen).items():
                 wider = middle_95(own.resampled(), len(chosen))
@@ -104,50 +104,54 @@ class Corpus:
                 means.append(Estimate(None, *name, own.score, group=group, **more))
         return means
 
-    def _mean(self, name: Name, lines: _Lines) -> Estimate:
-        terms = weighted(lines.terms)
-        has_bounds = all(term.bounds is not None for term in terms)
-        bounds = (
-            np.array([term.bounds for term in terms], float).mean(axis=0) if has_bounds else None
+    def _mean(self, name: Name, lines: _Lines, group: str | None) -> Estimate:
+        mean = Estimate(None, *name, group=group, metric_range=lines.metric_range)
+        within, terms = range_of(name.metric, mean), lines.terms
+        unknown = len(self._unknown.get((group, name.method), ()))
+        if unknown and name.metric != "probability":  # which is known without a survivor
+            terms = terms + [Term.unknown(terms, within)] * unknown
+        terms, bounds = weighted(terms), None
+        bar = pooling.sampling_bar(terms, len(terms))
+        if all(term.bounds is not None for term in terms):
+            low, high = np.array([term.bounds for term in terms], float).mean(axis=0)
+            bounds = low, high
+        interval = bar.interval and evidence.inside(
+            bar.interval, bounds and evidence.holding(bounds, bar.estimate)
         )
-        if len(lines.repeats) == len(terms) and name.metric != POOLED_WER:
-            bar = error_bars.corpus_error_bar(lines.repeats)
-        else:
-            bar = pooling.sampling_bar(terms, len(terms))
-        if bar.interval and bounds is not None and len(lines.repeats) < len(terms):
-            low, high = np.clip(bar.interval, *bounds)
-            bar = bar._replace(interval=(low, high))
         # Under a potential, which may exceed 1, a "probability" has no upper bound.
-        is_chance = name.metric == "probability" and bounds is not None and bounds[1] <= 1.001
-        within = (0.0, 1.0) if is_chance else range_of(name.metric)
-        wider = pooling.over_inputs(brackets_of(terms), bar.interval, within)
-        estimate, std_error, interval = map(as_figure, bar)
-        return Estimate(
-            None,
-            *name,
-            estimate,
-            std_error,
-            interval,
+        if name.metric == "probability" and bounds is not None and bounds[1] <= 1.001:
+            within = 0.0, 1.0
+        wider = pooling.over_inputs(brackets_of(terms), interval, within)
+        interval, wider = (
+            own and evidence.inside(own, within or limits_of(mean)) for own in (interval, wider)
+        )
+        return dataclasses.replace(
+            mean,
+            estimate=as_figure(bar.estimate),
+            std_error=as_figure(bar.std_error),
+            interval=as_figure(interval),
             dropped_mass=float(np.mean(lines.dropped)) if lines.dropped else None,
             unfinished=lines.unfinished,
             unfinished_mass=lines.unfinished_mass / len(terms) or None,
-            warnings=pooled_warnings(bar, [*lines.warnings, *self._left_out]),
+            warnings=list(lines.warnings | dict.fromkeys(["no_survivor"] if unknown else [])),
             bounds=as_figure(bounds),
-            interval_over_inputs=as_figure(np.clip(wider, *within) if wider and within else wider),
+            interval_over_inputs=as_figure(wider),
         )
 
 
-def bar_warnings(bar: ErrorBar) -> dict[str, bool]:
-    single = bar.std_error is None
-    lacks_interval = bar.interval is None or bool(np.isnan(bar.interval).any())
-    return {"one_repeat": single, "no_spread": not single and lacks_interval}
-
-
-def pooled_warnings(bar: ErrorBar, of_lines: list[str]) -> list[str]:
-    own = [code for code, applies in bar_warnings(bar).items() if applies]
-    if "no_spread" not in own:
-        of_lines = ["partly_no_spread" if code == "no_spread" else code for code in of_lines]
-    return list(dict.fromkeys(own + of_lines))
+def _never_falling(means: list[Estimate]) -> list[Estimate]:
+    """More tries cannot lower the chance of a pass, so each pass@k is at least those before it."""
+    tries = {
+        int(mean.metric.removeprefix("pass@")): place
+        for place, mean in enumerate(means)
+        if mean.method == "answers" and mean.metric.startswith("pass@")
+    }
+    for fewer, more in itertools.pairwise(tries[k] for k in sorted(tries)):
+        for name in ("estimate", "interval", "interval_over_inputs"):
+            both = [getattr(means[place], name) for place in (fewer, more)]
+            if None not in both:
+                means[more] = dataclasses.replace(means[more], **{name: np.max(both, 0).tolist()})
+    return means
 
 
 def scores_of(chosen: list[Decision]) -> dict[str, CorpusScore]:

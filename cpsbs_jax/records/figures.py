@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from cpsbs_jax.estimators.intervals.bounds import Range
 from cpsbs_jax.estimators.intervals.pooling import Term
-from cpsbs_jax.estimators.intervals.single_run import NORMAL_QUANTILE
 from cpsbs_jax.grading.metrics import RANGES
 from cpsbs_jax.records.kinds import Answers, Chance, Estimate, Figure
 
 CORRECT, MAJORITY_CORRECT, POOLED_WER = "correct", "majority_correct", "pooled_wer"
+_NEVER_NEGATIVE = ("entropy", "length", "kl", "probability", "wer", POOLED_WER)
 
 
 class Name(NamedTuple):
@@ -24,9 +25,18 @@ class Name(NamedTuple):
     unbiased: bool
 
 
-def range_of(metric: str) -> Range | None:
+def range_of(metric: str, record: object = None) -> Range | None:
+    """What a metric's values lie within, by its name or as one of its records says."""
+    if isinstance(record, Estimate) and record.metric_range:
+        return record.metric_range[0], record.metric_range[1]
     is_chance = metric in (CORRECT, MAJORITY_CORRECT) or metric.startswith(("pass@", "maj@"))
     return (0.0, 1.0) if is_chance else RANGES.get(metric)
+
+
+def limits_of(record: Estimate) -> Range:
+    """What no interval for its metric may pass. Either end may be infinite."""
+    least = 0.0 if record.metric in _NEVER_NEGATIVE else -math.inf
+    return range_of(record.metric, record) or (least, math.inf)
 
 
 def chances_of(record: Answers) -> dict[str, Chance]:
@@ -47,18 +57,25 @@ def terms_of(record: Estimate | Answers) -> Iterator[tuple[Name, Term | None]]:
     for metric, chance in chances_of(record).items():
         unbiased = CORRECT not in record.biased and metric in (CORRECT, "pass@1", "maj@1")
         parts = (chance.get(part) for part in ("variance", "interval", "bounds", "bracket"))
-        yield Name("answers", "ht", metric, unbiased), _term(chance["estimate"], *parts)
+        term = _term(chance["estimate"], *parts)._replace(bias=chance.get("bias", 0.0))
+        yield Name("answers", "ht", metric, unbiased), term
     if record.correct is not None:
         yield Name("answers", "ht", MAJORITY_CORRECT, False), _of_likeliest(record, record.correct)
 
 
 def _of_estimate(record: Estimate) -> Term:
-    freedom, known = max(len(record.values) - 1, 1), (record.bounds, record.bracket)
-    if record.variance is not None:
-        term = _term(record.estimate, record.variance, record.interval, *known)
-        return term if record.unbiased else term._replace(freedom=freedom)
-    variance = np.broadcast_to(np.array(record.std_error, float) ** 2, np.shape(record.estimate))
-    return _term(record.estimate, variance, None, *known)._replace(freedom=freedom)
+    freedom, known = (
+        max(len(record.values) - 1, 1),
+        (record.interval, record.bounds, record.bracket),
+    )
+    if record.variance is None:  # the error is that of independent repeats
+        variance = np.array(record.std_error, float) ** 2 + np.zeros(np.shape(record.estimate))
+        if record.interval is None and "no_spread" not in record.warnings:
+            variance += np.nan
+        term = _term(record.estimate, variance, *known, freedom)
+        return term._replace(by_run=np.array(record.values, float) if freedom > 1 else None)
+    term = _term(record.estimate, record.variance, *known, math.inf if record.unbiased else freedom)
+    return term._replace(bias=np.array(record.bias or 0.0))
 
 
 def _of_likeliest(record: Answers, correct: Chance) -> Term:
@@ -76,11 +93,16 @@ def _of_likeliest(record: Answers, correct: Chance) -> Term:
 
 
 def _term(
-    estimate: Figure, variance: Figure, interval: Figure, bounds: Figure, bracket: Figure
+    estimate: Figure,
+    variance: Figure,
+    interval: Figure,
+    bounds: Figure,
+    bracket: Figure,
+    freedom: float = math.inf,
 ) -> Term:
     estimate, variance = np.array(estimate, float), np.array(variance, float)
     bracket = np.array([estimate, estimate] if bracket is None else bracket, float)
     low, high = bracket if interval is None else np.array(interval, float)
     sides = np.maximum([bracket[0] - low, high - bracket[1]], 0)
-    excess = np.maximum(sides**2 - NORMAL_QUANTILE**2 * variance, 0)
-    return Term(estimate, variance, math.inf, excess, bracket, bounds)
+    excess = np.fmax(sides**2 - special.stdtrit(min(freedom, 1e9), 0.975) ** 2 * variance, 0)
+    return Term(estimate, variance, freedom, excess, bracket, bounds)

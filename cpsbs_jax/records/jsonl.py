@@ -138,9 +138,9 @@ def _kind_of(line: str) -> type:
 
 
 def notes_of(records: object) -> dict[str, Any]:
-    """The notes beside a file of records; empty if there are none, or if it is no file."""
+    """The notes beside a file, or those of a call's results; empty if there are none."""
     if not isinstance(records, str | os.PathLike):
-        return {}
+        return dict(getattr(records, "notes", {}))
     path = paths.notes_path(paths.resolved(records))
     return storage.read_notes(path, NOTES_FORMAT) if path.exists() else {}
 

@@ -125,6 +125,9 @@ class Estimate:
     timed_out: int | None = added()  # texts on which the metric ran out of time
     reference_words: float | None = added()  # of `wer`: its weight in the pooled rate
     signature: str | None = added()  # of a corpus score of sacrebleu's
+    metric_range: list[float] | None = added()  # where the metric's name does not say it
+    bias: Figure = added()  # see `Chance`
+    effort: float | None = added()  # under `corpus_error`: one over the weight of a draw
 
 
 class Chance(TypedDict):
@@ -136,6 +139,7 @@ class Chance(TypedDict):
     bounds: NotRequired[list[float]]
     # Where more than chance is in doubt: two estimates whose expectations lie around the truth.
     bracket: NotRequired[list[float]]
+    bias: NotRequired[float]  # under a constraint: an estimate of it, which the interval allows for
 
 
 class Answer(TypedDict):
@@ -174,6 +178,7 @@ class Answers:
     metric: str | None = added()  # that `correct` is by
     group: str | None = added()
     timed_out: int | None = added()  # texts on which the metric ran out of time
+    effort: float | None = added()  # under `corpus_error`: one over the weight of a draw
 
 
 @dataclasses.dataclass(frozen=True)

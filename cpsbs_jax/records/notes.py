@@ -57,6 +57,16 @@ class Notes:
                 # The examples' digests cover its effect.
                 self.facts.setdefault("table", {})[name] = _plain(value)
 
+    def has_brief(self, options: Checked, inputs: Inputs | None) -> None:
+        """For records that stay in memory: the model's name, and the options that were in force."""
+        used = options.names() if inputs else options.given
+        for name in (name for name in used if name not in _PLACES):
+            self.settings[name] = _plain(getattr(options, name))
+        self.settings |= inputs.model.loaded_with if inputs else {}
+
+    def in_brief(self) -> dict[str, Any]:
+        return {"settings": self.settings, "complete": True} | self.facts
+
     def has_examples(self, examples: Sequence[Example]) -> None:
         if all(example.prompt is not None for example in examples):
             self.depends_on(input=[example.prompt for example in examples])

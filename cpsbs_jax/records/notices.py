@@ -7,9 +7,8 @@ from cpsbs_jax.common.line_warnings import LineWarnings
 
 WARNINGS = {
     "one_repeat": "one repeat gives no standard error and no interval; raise repeats",
-    "no_spread": "all repeats agree, which is no proof that it is exact, so there is no interval",
-    "partly_no_spread": "some lines' repeats all agree, so the mean's interval may be too narrow",
-    "uneven_weights": "a few weights dominate or are missing, so the error bar is likely too small",
+    "uneven_weights": "a few weights dominate or are missing, so the interval is wide; "
+    "the method pivotal has even ones",
     "unusable_weights": "the weights are far from summing to 1, so they are unusable; "
     "use the method pivotal",
     "target_missed": "the interval is not within target_error; see max_repeats",

@@ -2,6 +2,8 @@
 
 import html
 import itertools
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from cpsbs_jax.records.flat import Row, rows_of
@@ -16,7 +18,9 @@ _NOT_SHOWN = ("tokens", "top", "variance", "biased", "effective_sample_size", "u
 
 
 class Results(list[Record]):
-    """A list of records."""
+    """A list of records. Its `notes` say what was run, as those beside a command's output do."""
+
+    notes: Mapping[str, Any] = MappingProxyType({})
 
     def to_pandas(self) -> "pandas.DataFrame":
         """A row for each record, or for samples a row for each hypothesis. It needs pandas."""

@@ -100,7 +100,8 @@ class Sink:
         """A warning, if an older release made the records so far in another way."""
         return []
 
-    def add(self, records: list[Any]) -> None:
+    def add(self, records: list[Any], model_rows: int) -> None:
+        """`model_rows` counts the tokens that this try has decoded so far."""
         if self._stream:
             self._stream.write("".join(map(to_line, records)).encode())
             self._stream.flush()
@@ -121,7 +122,7 @@ class RecordFile(Sink):
         self._notes: dict[str, Any] = {"format": NOTES_FORMAT, "edition": migrations.EDITION}
         self._notes |= {"settings": notes.settings, "versions": versions(*peers)} | notes.facts
         self._path, self._stored = _in_progress(final), stored_notes(options)
-        self._kept_bytes, self._begun = 0, False
+        self._kept_bytes, self._begun, self._model_rows = 0, False, 0
         self._copy: Path | None = None  # where the figures of an older grader are to go
         if not paths.has_content(self._path):
             return
@@ -185,7 +186,7 @@ class RecordFile(Sink):
         self._notes |= {"corrected": message} if message else {}
         return [message] if message else []
 
-    def add(self, records: list[Any]) -> None:
+    def add(self, records: list[Any], model_rows: int) -> None:
         if not self._begun:
             # Nothing is touched until there is a result. The old records go before the old notes.
             if self._copy:
@@ -193,13 +194,15 @@ class RecordFile(Sink):
                 shutil.copy(paths.notes_path(self._path), paths.notes_path(self._copy))
             storage.create_like(self._path, self._final)
             os.truncate(self._path, self._kept_bytes)
+        if not self._begun or model_rows != self._model_rows:
+            self._begun, self._model_rows = True, model_rows
+            self._notes["model_rows"] = self._stored.get("model_rows", 0) + model_rows
             self._write_notes(self._path, {"complete": False})
-            self._begun = True
         with self._path.open("ab") as file:
             file.write("".join(map(to_line, records)).encode())
 
     def finish(self, results: dict[str, Any]) -> None:
-        self.add([])
+        self.add([], self._model_rows)
         self._write_notes(self._final, {"complete": True} | results)
         if self._path != self._final:
             self._path.replace(self._final)

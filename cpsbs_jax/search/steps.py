@@ -62,6 +62,7 @@ class Run(NamedTuple):
     failed: Array
     cut: Array  # whether it has reached the limit
     steering: Steering | None  # under a constraint
+    model_rows: Array
 
     @property
     def live(self) -> Array:
@@ -132,6 +133,7 @@ def init(
         failed=jnp.bool_(False),
         cut=jnp.bool_(False),
         steering=Steering.start(log_prob) if rules.target.conditions else None,
+        model_rows=jnp.int32(0),
     )
 
 
@@ -148,7 +150,7 @@ def advance(rules: Rules, run: Run, seen: Prediction) -> tuple[Run, Move]:
     offered, course = seen.log_probs, run.steering
     has_children, failed = seen.model_offset > -jnp.inf, jnp.isnan(seen.model_offset).any()
     if course is not None:
-        factors = steering.log_factors(rules.target, rules.strategy, course, beam)
+        factors = steering.factors(rules.target, rules.strategy, course, beam, seen.log_probs)
         offered = steering.steered(rules.strategy, course, seen.log_probs, factors)
         has_children = (offered > -jnp.inf).any(axis=1)
         if rules.target.potential is not None:
@@ -188,6 +190,7 @@ def advance(rules: Rules, run: Run, seen: Prediction) -> tuple[Run, Move]:
         failed=failed | draw_failed,
         cut=hypotheses.step == rules.max_steps,
         steering=course,
+        model_rows=run.model_rows + run.live.sum(dtype=jnp.int32),
     )
     return after, Move(parent, token, after.live)
 
@@ -195,6 +198,7 @@ def advance(rules: Rules, run: Run, seen: Prediction) -> tuple[Run, Move]:
 def finish(rules: Rules, run: Run) -> Beams:
     """The run's results, most probable first."""
     beam, report = run.hypotheses, rules.strategy.report(run.strategy_state)
+    report = report | {"model_rows": run.model_rows}
     by_slot = rules.strategy.report_slots(run.strategy_state)
     if run.steering is not None:
         beam = steering.unsteered(run.steering, beam)

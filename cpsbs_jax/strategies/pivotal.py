@@ -1,5 +1,7 @@
 """Pivotal beams on the running estimator weight."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -13,6 +15,26 @@ from cpsbs_jax.cps.stratified import round_by_group
 from cpsbs_jax.cps.tail import head_size, split_off
 from cpsbs_jax.strategies.candidates import choose, flatten, pick
 from cpsbs_jax.types import Choice, ErrorBars, Hypotheses, PyTree, Strategy
+
+
+class Sizes(NamedTuple):
+    """A step's K·V candidates: the largest one by one, and the others by their parent."""
+
+    head: Array  # [H]: log-sizes, descending
+    head_index: Array  # [H]
+    mass: Array  # [K, V]: the others' sizes over exp(log_scale), and 0 for those in the head
+    log_scale: Array
+
+    @classmethod
+    def of(cls, log_sizes: Array, k: int) -> "Sizes":
+        size = head_size(k, log_sizes.size)
+        values, index = largest(log_sizes, size + 1)
+        mass, log_scale = split_off(log_sizes, index[:size], values[size])
+        return cls(values[:size], index[:size], mass.reshape(k, -1), log_scale)
+
+    @property
+    def log_tail(self) -> Array:
+        return self.log_scale + jnp.log(self.mass.sum())
 
 
 class Pivotal(Strategy):
@@ -32,14 +54,16 @@ class Pivotal(Strategy):
     def select(
         self, key: Array, state: PyTree, hypotheses: Hypotheses, log_probs: Array
     ) -> tuple[Choice, PyTree]:
-        k, vocabulary = log_probs.shape
-        log_sizes = flatten(hypotheses.log_weight, log_probs)
-        size = head_size(k, log_sizes.size)
-        values, index = largest(log_sizes, size + 1)
-        head, head_index = values[:size], index[:size]
-        mass, log_scale = split_off(log_sizes, head_index, values[size])
-        mass = mass.reshape(k, vocabulary)
-        centre, shift = targets.proportional(head, log_scale + jnp.log(mass.sum()), k)
+        sizes = Sizes.of(flatten(hypotheses.log_weight, log_probs), self.k)
+        index, log_least = self.draw(key, sizes)
+        log_weight = jnp.maximum(pick(hypotheses.log_weight, log_probs, index), log_least)
+        return choose(index, log_probs, log_weight), state
+
+    def draw(self, key: Array, sizes: Sizes, places: Array | None = None) -> tuple[Array, Array]:
+        """The candidates [K] for k or fewer `places`, and −log c: the log-weight of a drawn one."""
+        head, head_index, mass, log_scale = sizes
+        (k, vocabulary), size = mass.shape, head.size
+        centre, shift = targets.proportional(head, sizes.log_tail, k, places)
         forest = tree.build_forest(mass * jnp.exp(jnp.minimum((log_scale - centre) + shift, 0)))
 
         # The units are the head's candidates, and one for each parent's other children together.
@@ -62,6 +86,4 @@ class Pivotal(Strategy):
         token = spread(token_key, forest, parent[unit], rank, counts[place])
         in_tail = jnp.where(token < 0, EMPTY, parent[unit] * vocabulary + token)
         index = jnp.where(unit < size, head_index[jnp.minimum(unit, size - 1)], in_tail)
-        index = jnp.where(slots < ends[-1], index, EMPTY)
-        log_weight = jnp.maximum(pick(hypotheses.log_weight, log_probs, index), centre - shift)
-        return choose(index, log_probs, log_weight), state
+        return jnp.where(slots < ends[-1], index, EMPTY), centre - shift

@@ -9,11 +9,12 @@ import numpy as np
 from cpsbs_jax.common import storage
 from cpsbs_jax.data.pairing import first_mismatch
 from cpsbs_jax.estimators.intervals import pooling
+from cpsbs_jax.estimators.intervals.bounds import Range
 from cpsbs_jax.estimators.intervals.pooling import Term
 from cpsbs_jax.grading.corpus_scores import middle_95
 from cpsbs_jax.records import paths
-from cpsbs_jax.records.corpus import pooled_warnings, scores_of
-from cpsbs_jax.records.figures import MAJORITY_CORRECT, Name, range_of, terms_of
+from cpsbs_jax.records.corpus import scores_of
+from cpsbs_jax.records.figures import Name, range_of, terms_of
 from cpsbs_jax.records.jsonl import Stored, each_record, notes_of, refuse_unfinished, to_line
 from cpsbs_jax.records.kinds import Answers, Comparison, Decision, Estimate, as_figure
 
@@ -61,6 +62,7 @@ class _Column:
     terms: dict[str, Term] = dataclasses.field(default_factory=dict)
     warnings: list[str] = dataclasses.field(default_factory=list)
     cut_mass: float = 0.0
+    within: Range | None = None
 
 
 def compare(
@@ -78,7 +80,9 @@ def compare(
     if any(isinstance(record, Decision) for record in pairs[0]):
         found = _of_choices(pairs)
     else:
-        found = _of_means(_columns(ours, notes), _columns(theirs, notes), notes)
+        seeds = ours.setting("seed"), theirs.setting("seed")
+        shares_keys = None in seeds or seeds[0] == seeds[1]
+        found = _of_means(_columns(ours, notes), _columns(theirs, notes), shares_keys, notes)
     if output:
         paths.write_text(output, "".join(map(to_line, found)), overwrite)
     return found, notes
@@ -102,7 +106,7 @@ def _pairs(ours: _Side, theirs: _Side) -> list[tuple[Graded, Graded]]:
 
 
 def _by_letter(side: _Side) -> bool:
-    return side.notes.get("table", {}).get("letters", False)
+    return side.notes.get("table", {}).get("letters") or side.setting("letters") or False
 
 
 def _check_same_inputs(ours: _Side, theirs: _Side, pairs: list[tuple[Graded, Graded]]) -> None:
@@ -121,7 +125,7 @@ def _check_same_inputs(ours: _Side, theirs: _Side, pairs: list[tuple[Graded, Gra
             raise ValueError(
                 f"a and b do not pair up: their inputs differ at line {line}; {advice}"
             )
-    elif ours.notes and theirs.notes:  # records without their sources have only their notes
+    elif "format" in ours.notes and "format" in theirs.notes:  # a file's notes have digests
         has_golds = ours.setting("references_sha256") not in (None, storage.digest(None))
         same_inputs = both(ours.setting("input_sha256"), theirs.setting("input_sha256"))
         if not (same_golds and (has_golds or same_inputs or same_rows)):
@@ -146,28 +150,32 @@ def _columns(side: _Side, notes: list[str]) -> dict[str, _Column]:
                 column.name = name if column.name.unbiased else column.name
                 column.warnings += record.warnings
                 column.cut_mass += record.unfinished_mass or 0
+                column.within = range_of(name.metric, record)
+    for column in (column for column in columns.values() if column.terms):
+        unknown = Term.unknown(list(column.terms.values()), column.within)
+        for record in (own for own in side.records if "no_survivor" in own.warnings):
+            column.terms.setdefault(side.input_of(record), unknown)
     return columns
 
 
-def _of_means(a: dict[str, _Column], b: dict[str, _Column], notes: list[str]) -> list[Comparison]:
+def _of_means(
+    a: dict[str, _Column], b: dict[str, _Column], shares_keys: bool, notes: list[str]
+) -> list[Comparison]:
     if not a.keys() & b.keys():
         have = [", ".join(columns) or "none" for columns in (a, b)]
         raise ValueError(f"a and b share no metric: a has {have[0]}, and b has {have[1]}")
     notes += [f"only one side has {metric}" for metric in sorted(a.keys() ^ b.keys())]
-    return [_difference(metric, a[metric], b[metric]) for metric in a if metric in b]
+    return [_difference(metric, a[metric], b[metric], shares_keys) for metric in a if metric in b]
 
 
-def _difference(metric: str, a: _Column, b: _Column) -> Comparison:
+def _difference(metric: str, a: _Column, b: _Column, shares_keys: bool) -> Comparison:
     for name in sorted(a.terms.keys() ^ b.terms.keys()):
         raise ValueError(f"a and b do not pair up: only one has {metric} for {name}")
     if len({term.estimate.shape for side in (a, b) for term in side.terms.values()}) != 1:
         raise ValueError(f"{metric} has no values, or has different lengths in a and b")
     ours, theirs = (pooling.weighted([side.terms[name] for name in a.terms]) for side in (a, b))
     against, inputs = [-term for term in theirs], len(ours)
-    bar = pooling.sampling_bar(ours + against, inputs)
-    if bar.interval and np.array_equal(*bar.interval) and metric != MAJORITY_CORRECT:
-        bar = bar._replace(interval=None)  # repeats that agree prove nothing
-    within = range_of(metric)
+    bar, within = pooling.difference_bar(ours, theirs, shares_keys), a.within
     span = within and (within[0] - within[1], within[1] - within[0])
     brackets = pooling.brackets_of(ours) + pooling.brackets_of(against)
     wider = pooling.over_inputs(brackets, bar.interval, span)
@@ -181,7 +189,7 @@ def _difference(metric: str, a: _Column, b: _Column) -> Comparison:
         b=as_figure(np.mean([term.estimate for term in theirs], axis=0)),
         inputs=inputs,
         unbiased=a.name.unbiased and b.name.unbiased,
-        warnings=pooled_warnings(bar, a.warnings + b.warnings),
+        warnings=list(dict.fromkeys(a.warnings + b.warnings)),
         a_unfinished_mass=a.cut_mass / inputs or None,
         b_unfinished_mass=b.cut_mass / inputs or None,
     )

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import jax
-import numpy as np
-from jax.experimental import multihost_utils
 
+from cpsbs_jax.common.hardware import agreed
 from cpsbs_jax.data.example import Example
+from cpsbs_jax.engines.inputs import Inputs
 from cpsbs_jax.engines.loading import check_model
 from cpsbs_jax.engines.model import Model
 from cpsbs_jax.records import paths, store
@@ -18,6 +18,7 @@ from cpsbs_jax.records.kinds import Answers, Estimate
 from cpsbs_jax.records.notes import Notes
 from cpsbs_jax.records.notices import Notices
 from cpsbs_jax.records.store import OutputOptions
+from cpsbs_jax.tasks.spending.spender import Spender
 
 Record = TypeVar("Record")
 
@@ -29,6 +30,13 @@ class Job(abc.ABC, Generic[Record]):
     examples: Sequence[Example]
     records_per_input = 1
     warnings: Sequence[str] = ()  # what is known before the run, from its inputs
+    inputs: Inputs | None = None  # if it decodes
+    spender: Spender | None = None  # under `corpus_error`
+
+    @property
+    def model_rows(self) -> int:
+        """The tokens that have been decoded so far, in pilot runs too."""
+        return self.inputs.model_rows.total() if self.inputs else 0
 
     @abc.abstractmethod
     def records(self, skip: int = 0) -> Iterator[list[Record]]:
@@ -56,6 +64,7 @@ class Listener(Protocol):
 class Outcome(NamedTuple):
     corpus_means: list[Estimate]
     warnings: list[str]  # about the records
+    notes: dict[str, object]  # those that need no digest
 
 
 def run(job: Job, listener: Listener, text_output: str | None = None) -> Outcome:
@@ -64,15 +73,17 @@ def run(job: Job, listener: Listener, text_output: str | None = None) -> Outcome
     if any(outputs):
         job.describe(notes)
         paths.check_outputs(outputs, notes.files)
+    else:
+        notes.has_brief(job.options, job.inputs)
     with contextlib.closing(job):
         return _run(job, notes, listener)
 
 
 def _run(job: Job, notes: Notes, listener: Listener) -> Outcome:
     if jax.process_index():  # only process 0 reads and writes
-        for _ in job.records(_agreed(0)):
+        for _ in job.records(int(agreed(0))):
             pass
-        return Outcome([], [])
+        return Outcome([], [], {})
     notices, corpus, per_input = Notices(), Corpus(), job.records_per_input
     lines = [example.line for example in job.examples]
     with store.opened(job.options, notes) as sink:
@@ -81,32 +92,26 @@ def _run(job: Job, notes: Notes, listener: Listener) -> Outcome:
             corpus.add(record)
             notices.add(record)
             listener.kept(record)
+            if job.spender:
+                job.spender.note(record)
             written += 1
         done = written // per_input
         known = [*job.warnings, *sink.corrected(lines[done:])]
         listener.start(len(lines), done, known)
-        for records in job.records(_agreed(done)):
+        for records in job.records(int(agreed(done))):
             for record in records:
                 corpus.add(record)
                 notices.add(record)
-            sink.add(records)
+            sink.add(records, job.model_rows)
             written += len(records)
             listener.add(records, written // per_input)
-        outcome = Outcome(corpus.means(), notices.messages())
-        means = (
-            {"corpus_means": outcome.corpus_means}
-            if job.kind in (Estimate, Answers) or outcome.corpus_means
-            else {}
-        )
-        sink.finish(means | {"warnings": known + outcome.warnings})
-    return outcome
-
-
-def _agreed(done: int) -> int:
-    """Process 0's count."""
-    if jax.process_count() == 1:
-        return done
-    return int(multihost_utils.broadcast_one_to_all(np.int32(done)))
+        means = corpus.means()
+        warnings = notices.messages() + (job.spender.verdict(means) if job.spender else [])
+        results: dict[str, object] = {"warnings": known + warnings}
+        if job.kind in (Estimate, Answers) or means:
+            results["corpus_means"] = means
+        sink.finish(results)
+    return Outcome(means, warnings, notes.in_brief() | results | {"model_rows": job.model_rows})
 
 
 def as_begun(

@@ -62,6 +62,7 @@ class Deciding(Job[Decision]):
     ):
         self._candidates, self.options, self._pools, self._search = candidates, options, None, None
         self.examples, self.warnings = candidates.examples, list(candidates.warnings)
+        self.inputs = candidates.inputs if isinstance(candidates, Sampling) else None
         self._tokenize = options.tokenize or tokenizer_for(self.examples)
         if search_width and isinstance(candidates, Sampling):
             searching = _search_options(candidates.options, search_width)
@@ -75,6 +76,10 @@ class Deciding(Job[Decision]):
                 if sources.get(each.line) != own:
                     where = f"no line {each.line} with the same source"
                     raise ValueError(f"the pseudo-references have {where}")
+
+    @property
+    def model_rows(self) -> int:
+        return super().model_rows + (self._search.model_rows if self._search else 0)
 
     def describe(self, notes: Notes) -> None:
         if isinstance(self._candidates, Sampling):

@@ -29,8 +29,8 @@ from cpsbs_jax.strategies.named import (
     default_method,
     method_name,
 )
-from cpsbs_jax.tasks.budget import MAX_REPEATS
 from cpsbs_jax.tasks.job import Job, as_begun
+from cpsbs_jax.tasks.spending.budget import MAX_REPEATS
 from cpsbs_jax.text.chat import as_messages
 from cpsbs_jax.text.lines import read_parallel
 
@@ -52,6 +52,7 @@ class SampleOptions(DecodeOptions, TableOptions, OutputOptions):
 class Sampling(Job[Sample]):
     command, kind = "sample", Sample
     options: SampleOptions
+    inputs: Inputs
 
     def __init__(self, model: Model, examples: Sequence[Example] | None, options: SampleOptions):
         self.options, self._strategy = options, build_strategy(options.method, options)

@@ -63,7 +63,7 @@ class Reader:
         """The `prompts` of every team, side by side. The `upcoming` ones will be read next."""
         # Our encoders skip most of the padding.
         is_ours = type(self._decoder) is Transformer
-        filled = padded_length(max(map(len, prompts))) if is_ours else None
+        filled = padded_length(max(map(len, prompts)), SHORTEST // 2) if is_ours else None
         fixed = self._decoder, self._devices, self._steps, filled
         return _read_whole(*fixed, self._params, self._padded(prompts))
 

@@ -18,8 +18,8 @@ from cpsbs_jax.common.hardware import tuning
 from cpsbs_jax.estimators.controls import matching
 from cpsbs_jax.estimators.controls.matching import Progress, Reference
 from cpsbs_jax.search.chunks import take, update_live, zeros
-from cpsbs_jax.strategies import Pivotal
-from cpsbs_jax.types import Choice, Hypotheses, Report
+from cpsbs_jax.strategies.thrifty import Allowance, Thrifty
+from cpsbs_jax.types import Choice, Hypotheses, PyTree, Report
 
 # (tokens [T], length, log_probs [V], reference ids [S] padded with −1) -> [V] or [V, D]
 Features = Callable[[Array, Array, Array, Array], Array]
@@ -30,6 +30,7 @@ _ROWS_AT_ONCE = 8
 
 
 class _Tracked(NamedTuple):
+    selection: PyTree  # the state of `Thrifty`
     reference: Reference
     progress: Progress
     sums: dict[str, Array]  # [K, D] for each group of features
@@ -49,8 +50,8 @@ def token_sizes(token_bytes: Sequence[bytes]) -> np.ndarray:
     return np.array(sizes, np.float32).T
 
 
-class Controlled(Pivotal):
-    """`Pivotal`, which also reports each sequence's centred sums of features.
+class Controlled(Thrifty):
+    """`Thrifty`, which also reports each sequence's centred sums of features.
 
     The groups are "general", "reference" if it `compares`, and "own" for a user's `features`.
     """
@@ -60,19 +61,21 @@ class Controlled(Pivotal):
     features: Features | None = struct.field(pytree_node=False, default=None, kw_only=True)
     own_count: int = struct.field(pytree_node=False, default=0, kw_only=True)  # their D
 
-    def init(self, key: Array, reference: Reference) -> _Tracked:  # type: ignore[override]
+    def init(self, key: Array, given: tuple[Allowance, Reference]) -> _Tracked:  # type: ignore[override]
+        allowance, reference = given
         counts = {
             "general": len(GENERAL),
             "reference": len(WITH_REFERENCE) * self.compares,
             "own": self.own_count,
         }
         sums = {name: jnp.zeros((self.k, n), jnp.float32) for name, n in counts.items() if n}
-        return _Tracked(reference, Progress.start(self.k, reference), sums)
+        selection = super().init(key, allowance)
+        return _Tracked(selection, reference, Progress.start(self.k, reference), sums)
 
     def select(
         self, key: Array, state: _Tracked, hypotheses: Hypotheses, log_probs: Array
     ) -> tuple[Choice, _Tracked]:
-        choice, _ = super().select(key, None, hypotheses, log_probs)
+        choice, selection = super().select(key, state.selection, hypotheses, log_probs)
         reference, progress = state.reference, state.progress
         with jax.named_scope("controls"):
             expected = self._expected(hypotheses, log_probs)
@@ -88,7 +91,7 @@ class Controlled(Pivotal):
             name: state.sums[name][choice.parent] + jnp.where(grows, term, 0).astype(jnp.float32)
             for name, term in terms.items()
         }
-        return choice, _Tracked(reference, progress, sums)
+        return choice, _Tracked(selection, reference, progress, sums)
 
     def report_slots(self, state: _Tracked) -> Report:
         return {"own": state.sums}

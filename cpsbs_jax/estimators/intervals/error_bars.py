@@ -1,6 +1,5 @@
 """Standard errors and 95% intervals from independent repeats."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -57,26 +56,6 @@ def _only(
 ) -> tuple[np.ndarray, np.ndarray] | None:
     low, high = np.where(known, interval, np.nan)
     return (low, high) if known.any() else None
-
-
-def corpus_error_bar(inputs: Sequence[ArrayLike]) -> ErrorBar:
-    """The mean over inputs, each with values [repeats, ...], by Welch and Satterthwaite.
-
-    It covers the sampling error on these inputs, not the choice of the inputs.
-    """
-    values = [np.asarray(repeats, np.float64) for repeats in inputs]
-    mean = np.mean([repeats.mean(axis=0) for repeats in values], axis=0)
-    if min(map(len, values)) < 2:
-        return ErrorBar(mean, None, None)
-    variances = [repeats.var(axis=0, ddof=1) / len(repeats) for repeats in values]
-    total = np.sum(variances, axis=0)
-    error = np.sqrt(total) / len(values)
-    shares = np.array(variances) / np.where(total > 0, total, 1)
-    inverse = sum(share**2 / (len(v) - 1) for share, v in zip(shares, values, strict=True))
-    interval = _interval(mean, error, 1 / np.maximum(inverse, 1e-12))
-    return ErrorBar(
-        mean, error, _only(np.asarray(np.any(list(map(varies, values)), axis=0)), interval)
-    )
 
 
 def repeats_needed(pilot: np.ndarray, half_width: float, budget: int) -> int:

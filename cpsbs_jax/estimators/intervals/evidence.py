@@ -9,15 +9,12 @@ from scipy import special
 
 from cpsbs_jax.estimators.intervals import single_run
 from cpsbs_jax.estimators.intervals.bounds import SLACK, Range, found_mass, sure_bounds
-from cpsbs_jax.estimators.intervals.error_bars import ROUNDING, ErrorBar, error_bar
+from cpsbs_jax.estimators.intervals.error_bars import ROUNDING, ErrorBar
 from cpsbs_jax.estimators.intervals.single_run import NORMAL_QUANTILE, Draws, Spread
 from cpsbs_jax.estimators.weighted import weighted_estimate
 from cpsbs_jax.types import ErrorBars
 
 Pair = tuple[np.ndarray, np.ndarray]
-
-# Draws that end with less than this share of what they may stand for say nothing of the error.
-_DIED_OUT = 0.05
 
 
 class Evidence(NamedTuple):
@@ -27,10 +24,11 @@ class Evidence(NamedTuple):
     log_weight: np.ndarray
     identity: np.ndarray  # equal for equal sequences
     log_ceiling: np.ndarray | None = None  # [R]: under a constraint, bounds on its log-probability
+    rank: np.ndarray | None = None  # see `Draws`
 
     @property
     def draws(self) -> Draws:
-        return Draws.of(self.log_prob, self.log_weight)
+        return Draws.of(self.log_prob, self.log_weight, self.rank)
 
     @property
     def constrained(self) -> bool:
@@ -56,6 +54,19 @@ class Evidence(NamedTuple):
         """Whether the runs found every sequence that counts."""
         return bool(self.found.sum() > 1 - 1.5 * SLACK)
 
+    @property
+    def is_distinct(self) -> bool:
+        """Whether no run holds a sequence twice, or gives one less weight than its probability."""
+        held = self.log_prob > -np.inf
+        runs = (own[kept] for own, kept in zip(self.identity, held, strict=True))
+        is_light = self.log_weight[held] < self.log_prob[held] - 1e-3
+        return not is_light.any() and all(len(set(own.tolist())) == len(own) for own in runs)
+
+    @property
+    def is_exhaustive(self) -> bool:
+        """Whether every run holds all the probability, to rounding, and each sequence once."""
+        return bool((np.exp(self.log_prob).sum(axis=1) > 1 - ROUNDING).all()) and self.is_distinct
+
     def with_sure_weights(self) -> "Evidence":
         """Each sequence weighs its probability. The weights only share out the unseen mass."""
         found = self.found / max(self.found.sum(), 1)
@@ -78,6 +89,7 @@ class Finding(NamedTuple):
     assumes_range: bool = False
     # Where more than chance is in doubt: the least and the most that the estimate could have been.
     bracket: Pair | None = None
+    bias: np.ndarray | None = None  # of a ratio, as the jackknife estimates it
 
 
 def from_single_runs(
@@ -101,17 +113,11 @@ def from_single_runs(
     by_run = np.einsum("rk,rk...->r...", draws.weight, corrected)
     spreads = [
         single_run.single_run_interval(
-            draws, own, less, within or single_run.assumed_range(own[draws.weight > 0])
+            draws, own, less, single_run.likely_range(own[draws.weight > 0], within)
         )
-        for own, less in zip(_components(values), _components(corrected), strict=True)
+        for own, less in zip(components(values), components(corrected), strict=True)
     ]
-    return _finding(by_run, spreads, evidence.bounds(values, within), within)
-
-
-def from_repeats(evidence: Evidence, values: np.ndarray, within: Range | None) -> Finding:
-    """E[f] with Student's interval over the runs, for any sampler."""
-    by_run = weighted_estimate(evidence.log_weight, values)
-    return Finding(error_bar(by_run), by_run, evidence.bounds(values, within))
+    return finding_of(by_run, spreads, evidence.bounds(values, within), within)
 
 
 def from_bounds(evidence: Evidence, values: np.ndarray, within: Range | None) -> Finding:
@@ -158,101 +164,15 @@ def draws_of(evidence: Evidence, offered: ErrorBars) -> Draws | None:
     return evidence.draws if offered is ErrorBars.FROM_DISTINCT_DRAWS else None
 
 
-def given_constraint(
-    evidence: Evidence, values: np.ndarray, within: Range | None, plus_log_total: bool = False
-) -> Finding:
-    """E[f | constraint] as Σ weight·f / Σ weight over all runs, which is consistent and biased.
-
-    Its variance is the jackknife's, over the runs. There must be a survivor.
-    With `plus_log_total`, log Ẑ is added with its own error, which turns −log p into the entropy.
-    """
-    weight = np.exp(evidence.log_weight - evidence.log_weight.max())
-    share, runs = weight / weight.sum(), len(weight)
-    values = values + evidence.log_mean_total if plus_log_total else values
-    mean = np.tensordot(share, values, 2)
-    by_run = mean + runs * np.einsum("rk,rk...->r...", share, values - mean)
-    if plus_log_total:
-        by_run += runs * share.sum(axis=1) - 1
-    bounds = evidence.bounds(values, within)
-    if runs < 2 and evidence.is_whole:
-        return _finding(by_run, [Spread(0.0, 0.0, 0.0)] * mean.size, bounds, within)
-    if runs < 2:
-        return Finding(ErrorBar(mean, None, None), by_run, bounds)
-    overlooked = _overlooked(evidence)
-    # Only the weight that is not a sequence's own probability can be misplaced.
-    held = share > 0
-    at_risk = -np.expm1(np.minimum(evidence.log_prob[held] - evidence.log_weight[held], 0))
-    leverage = float(share[held] ** 2 @ at_risk)
-    # A heavy run draws the mean toward itself, so its distance from the mean understates its error.
-    stretch = (1 - 1 / runs) / np.maximum(1 - share.sum(axis=1), 1 / runs)
-    spreads = []
-    for own, run_values in zip(_components(values), by_run.reshape(runs, -1).T, strict=True):
-        seen, centre = own[held], run_values.mean()
-        low, high = within or single_run.assumed_range(seen)
-        variance = (stretch * (run_values - centre)).var(ddof=1) / runs
-        agree = np.ptp(seen) <= ROUNDING * np.abs(seen).max() and not plus_log_total
-        # A typical draw's weight on a value not yet seen would shift the mean by this much.
-        ends = (low, high) if agree else (seen.min(), seen.max())
-        growth = leverage * np.maximum([centre - ends[0], ends[1] - centre], 0)
-        reach = special.stdtrit(runs - 1, 0.975) * np.sqrt(variance)
-        shift = overlooked / (1 + overlooked) * np.array([centre - low, high - centre])
-        below, above = np.maximum(reach, np.maximum(NORMAL_QUANTILE**2 * growth, shift))
-        spreads.append(Spread(0.0 if agree else variance, below, above, bool(agree)))
-    return _finding(by_run, spreads, bounds, within)
-
-
-def of_constraint(evidence: Evidence) -> Finding:
-    """The constraint's probability, as the mean over runs of Σ weight.
-
-    Rare large weights skew it to the right, so the interval reaches up by Student's factor on a
-    logarithmic scale.
-    """
-    by_run = np.exp(evidence.log_weight).sum(axis=1)
-    runs, mean = len(by_run), by_run.mean()
-    found = found_mass(evidence.log_prob, evidence.identity).sum()
-    ceiling = max(np.exp(evidence.log_total), found, np.finfo(float).tiny)
-    bounds = np.asarray(found), np.asarray(ceiling)
-    if runs < 2 and evidence.is_whole:
-        return _finding(by_run, [Spread(0.0, 0.0, 0.0)], bounds, None)
-    if runs < 2:
-        return Finding(ErrorBar(mean, None, None), by_run, bounds)
-    if mean == 0:
-        return Finding(ErrorBar(mean, bounds[1] / 4, bounds), by_run, bounds)
-    # Relative to the mean, as the square of a tiny probability would underflow.
-    relative = (by_run / mean).std(ddof=1) / np.sqrt(runs)
-    reach = special.stdtrit(runs - 1, 0.975) * relative + ROUNDING * (1 - np.log(mean))
-    low, high = mean * (1 - reach), mean * max(np.exp(reach), 1 + _overlooked(evidence))
-    if relative <= ROUNDING:
-        low, high = bounds  # runs that agree are no proof that nothing is missing
-    bar = ErrorBar(mean, mean * relative, _inside((np.asarray(low), np.asarray(high)), bounds))
-    return Finding(bar, by_run, bounds)
-
-
-def _overlooked(evidence: Evidence) -> float:
-    """Over Ẑ: what may have been missed if the draws all but died out, and otherwise 0.
-
-    Then the runs agree only because they keep the same likely sequences. n draws from the dropped
-    mass can all miss a part of about z²/n of it. For a rare constraint that is far above Ẑ and says
-    nothing, so it counts up to Ẑ.
-    """
-    if evidence.log_total == np.inf:
-        return 0.0
-    log_mean = evidence.log_mean_total
-    draws = Draws.of(evidence.log_prob - log_mean, evidence.log_weight - log_mean)
-    dropped = max(1 - evidence.found.sum(), ROUNDING)
-    log_missed = np.log(NORMAL_QUANTILE**2 / draws.weight.size * dropped) + evidence.log_total
-    missed = float(np.exp(min(log_missed - log_mean, 0)))
-    return missed if draws.unseen_mass < _DIED_OUT * missed else 0.0
-
-
-def _components(values: np.ndarray) -> np.ndarray:
+def components(values: np.ndarray) -> np.ndarray:
     """[R, K, ...] as [D, R, K]."""
     return np.moveaxis(values.reshape(*values.shape[:2], -1), 2, 0)
 
 
-def _finding(
+def finding_of(
     by_run: np.ndarray, spreads: list[Spread], bounds: Pair | None, within: Range | None
 ) -> Finding:
+    """From each component's spread. The interval holds the estimate, and the bounds hold both."""
     mean = by_run.mean(axis=0)
     variance, below, above, needs_range = (
         np.reshape(column, mean.shape) for column in zip(*spreads, strict=True)
@@ -262,12 +182,18 @@ def _finding(
     rounding = 10 * ROUNDING * (np.abs(mean) + (within[1] - within[0] if within else 0))
     low = np.minimum(mean - below, centre - below / 2) - rounding
     high = np.maximum(mean + above, centre + above / 2) + rounding
-    low, high = _inside((low, high), bounds)
+    bounds = bounds and holding(bounds, np.clip(mean, *within) if within else mean)
+    low, high = inside((low, high), bounds)
     error = np.where(variance > 0, np.sqrt(variance), (high - low) / 2 / NORMAL_QUANTILE)
     assumes = within is None and bool(needs_range.any())
     return Finding(ErrorBar(mean, error, (low, high)), by_run, bounds, variance, assumes)
 
 
-def _inside(interval: Pair, bounds: Pair | None) -> Pair:
+def holding(pair: Pair, value: np.ndarray) -> Pair:
+    """The pair, widened until it holds `value`."""
+    return np.minimum(pair[0], value), np.maximum(pair[1], value)
+
+
+def inside(interval: Pair, bounds: Pair | Range | None) -> Pair:
     low, high = interval if bounds is None else np.clip(interval, *bounds)
     return low, high

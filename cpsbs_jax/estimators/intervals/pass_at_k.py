@@ -25,6 +25,8 @@ def pass_at_k(k: int, draws: Draws, right: np.ndarray) -> PassAtK:
     picked without replacement are all wrong estimates q^j, with no bias if the draws are
     independent. Stratified draws make it too low, and the estimate of pass@k too high.
     """
+    if not right[draws.weight > 0].any():
+        return PassAtK(0.0, 0.0, 0.0, 0.0)
     weight = draws.weight / draws.weight.sum()
     sure_wrong = float((weight * (1 - right))[~draws.drawn].sum())
     drawn = weight[draws.drawn]

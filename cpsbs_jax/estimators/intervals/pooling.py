@@ -25,10 +25,25 @@ class Term(NamedTuple):
     bracket: np.ndarray  # [2, ...]: their expectations lie below and above the truth
     bounds: list | None = None  # they always hold
     weight: float = 1.0  # in the mean
+    bias: np.ndarray | float = 0.0  # an estimate of it, which is only good in a sum
+    by_run: np.ndarray | None = None  # [R, ...], if the variance is that of their mean
+
+    @classmethod
+    def unknown(cls, others: Sequence["Term"], within: Range | None) -> "Term":
+        """For an input of which nothing is known. It leaves the mean of the `others` as it is."""
+        estimates = np.array([term.estimate for term in others])
+        weights = [term.weight for term in others]
+        mean = np.average(estimates, axis=0, weights=weights if any(weights) else None)
+        ends = np.array([end + 0 * mean for end in within or single_run.assumed_range(estimates)])
+        bounds = ends.tolist() if within else None
+        return cls(mean, 0 * mean, np.inf, 0 * ends, ends, bounds, float(np.mean(weights)))
 
     def __neg__(self) -> "Term":
         return self._replace(
-            estimate=-self.estimate, excess=self.excess[::-1], bracket=-self.bracket[::-1]
+            estimate=-self.estimate,
+            excess=self.excess[::-1],
+            bracket=-self.bracket[::-1],
+            bias=-self.bias,
         )
 
 
@@ -38,9 +53,8 @@ def weighted(terms: Sequence[Term]) -> list[Term]:
 
     def scaled(term: Term, by: float) -> Term:
         estimate, variance, freedom, excess, bracket = term[:5]
-        return Term(
-            by * estimate, by**2 * variance, freedom, by**2 * excess, by * bracket, None, by
-        )
+        parts = by * estimate, by**2 * variance, freedom, by**2 * excess, by * bracket
+        return Term(*parts, weight=by, bias=by * term.bias)
 
     return [
         term if term.weight == mean == 1 else scaled(term, term.weight / mean) for term in terms
@@ -57,25 +71,59 @@ def brackets_of(terms: Sequence[Term]) -> np.ndarray:
 
 
 def sampling_bar(terms: Sequence[Term], inputs: int) -> ErrorBar:
-    """Σ terms / inputs, with its interval on these inputs.
+    """Σ terms / inputs for independent terms, with Welch's interval on these inputs."""
+    return _bar(terms, inputs, *_welch(terms))
 
-    It is Welch's. A skewed term widens it: the largest excess is added once, which leaves a single
-    term's interval as it is, and allows for a rare outcome that no input has shown yet.
+
+def difference_bar(ours: Sequence[Term], theirs: Sequence[Term], shares_keys: bool) -> ErrorBar:
+    """The mean of ours − theirs. Runs that share their keys err together, or against each other.
+
+    Then there are two upper limits on the variance, and the lesser is taken. One is each input's
+    own, at the worst correlation. The other is the spread of the inputs' differences, which is
+    small where the two runs are alike.
     """
+    terms, inputs = [*ours, *(-term for term in theirs)], len(ours)
+    if not shares_keys:
+        return sampling_bar(terms, inputs)
+    paired = list(map(_paired, ours, theirs))
+    variance, reach = _welch(paired)
+    if inputs > 1:
+        spread = inputs * np.var([term.estimate for term in paired], axis=0, ddof=1)
+        by_spread = special.stdtrit(inputs - 1, 0.975) * np.sqrt(spread)
+        variance, reach = np.where(by_spread < reach, (spread, by_spread), (variance, reach))
+    return _bar(terms, inputs, variance, reach)
+
+
+def _paired(one: Term, other: Term) -> Term:
+    variance = (np.sqrt(one.variance) + np.sqrt(other.variance)) ** 2
+    if one.by_run is not None and other.by_run is not None and len(one.by_run) == len(other.by_run):
+        variance = (one.by_run - other.by_run).var(axis=0, ddof=1) / len(one.by_run)
+    freedom = min(one.freedom, other.freedom)
+    return one._replace(estimate=one.estimate - other.estimate, variance=variance, freedom=freedom)
+
+
+def _welch(terms: Sequence[Term]) -> tuple[np.ndarray, np.ndarray]:
+    """The variance of the terms' sum, and how far Student's interval reaches."""
     variances = np.array([term.variance for term in terms])
     total = variances.sum(axis=0)
     shares = variances / np.where(total > 0, total, 1)
     inverse = np.tensordot([1 / term.freedom for term in terms], shares**2, 1)
-    t = special.stdtrit(1 / np.maximum(inverse, 1e-9), 0.975)
-    below, above = np.sqrt(t**2 * total + np.max([term.excess for term in terms], axis=0))
+    return total, special.stdtrit(1 / np.maximum(inverse, 1e-9), 0.975) * np.sqrt(total)
+
+
+def _bar(terms: Sequence[Term], inputs: int, variance: np.ndarray, reach: np.ndarray) -> ErrorBar:
+    """The largest excess is added once, which leaves a single term's interval as it is, and allows
+    for a rare outcome that no input has shown yet. The bias may be twice its estimate."""
+    below, above = np.sqrt(reach**2 + np.max([term.excess for term in terms], axis=0))
     low, high = np.sum([term.bracket for term in terms], axis=0)
+    bias = 2 * sum(term.bias for term in terms)
+    low, high = low - np.maximum(bias, 0), high - np.minimum(bias, 0)
     mean = np.sum([term.estimate for term in terms], axis=0) / inputs
-    error = np.where(total > 0, np.sqrt(total), (below + above) / 2 / NORMAL_QUANTILE) / inputs
+    error = np.where(variance > 0, np.sqrt(variance), (below + above) / 2 / NORMAL_QUANTILE)
     interval = (low - below) / inputs, (high + above) / inputs
-    # A term with no error leaves the mean with none.
-    return (
-        ErrorBar(mean, None, None) if np.isnan(interval).all() else ErrorBar(mean, error, interval)
-    )
+    if np.isnan(interval).all():  # a term with no error leaves the mean with none
+        return ErrorBar(mean, None, None)
+    return ErrorBar(mean, error / inputs, interval)
 
 
 def over_inputs(

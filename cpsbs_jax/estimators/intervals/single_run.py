@@ -17,20 +17,28 @@ from cpsbs_jax.estimators.intervals.error_bars import ROUNDING
 _ENOUGH_RUNS = 12
 # Where this share of the draws agree, the others say little about how far a rare one can lie.
 _MOSTLY = 0.75
+# A few neighbours can agree by luck, so the overall variance counts as this many more draws.
+_DOUBTED_DRAWS = 12
 NORMAL_QUANTILE = float(special.ndtri(0.975))
+# One time in 40, all of the draws miss a kind of output that holds this many draws' weight.
+MISSED_DRAWS = float(np.log(40))
 
 
 class Draws(NamedTuple):
-    """The weights of R runs, each with its sequences in the order of their tokens."""
+    """The weights of R runs."""
 
     weight: np.ndarray  # [R, K]
     unseen: np.ndarray  # [R, K]: r
+    # [R, K]: each sequence's place in the order of their tokens, if the draws are stratified by it.
+    rank: np.ndarray | None = None
 
     @classmethod
-    def of(cls, log_prob: np.ndarray, log_weight: np.ndarray) -> "Draws":
+    def of(
+        cls, log_prob: np.ndarray, log_weight: np.ndarray, rank: np.ndarray | None = None
+    ) -> "Draws":
         weight = np.exp(log_weight)
         unseen = weight - np.exp(log_prob)
-        return cls(weight, np.where(unseen > ROUNDING * weight, unseen, 0))
+        return cls(weight, np.where(unseen > ROUNDING * weight, unseen, 0), rank)
 
     @property
     def drawn(self) -> np.ndarray:
@@ -39,6 +47,12 @@ class Draws(NamedTuple):
     @property
     def unseen_mass(self) -> float:
         return float(self.unseen.sum() / len(self.unseen))
+
+    @property
+    def typical_weight(self) -> float:
+        """What one draw counts for in the mean over the runs."""
+        total = self.unseen.sum() * len(self.unseen)
+        return float((self.weight * self.unseen).sum() / total) if total else 0.0
 
 
 class Spread(NamedTuple):
@@ -55,49 +69,98 @@ def single_run_interval(
 ) -> Spread:
     """The error of the mean over runs of Σ weight·corrected.
 
-    The interval is a score interval: if the truth lay δ further out on the side to which the draws
-    are skewed, the variance would be larger by δ·growth. For a 0/1 metric that is Wilson's, and for
-    a symmetric one Student's.
-
     Args:
         draws: R runs.
         values: f [R, K].
         corrected: f less any control variates [R, K].
-        within: The range of f, for when the draws agree.
+        within: How far f may reach, for when the draws agree.
     """
     drawn, runs = draws.drawn, len(draws.weight)
-    unseen, mass = draws.unseen[drawn], draws.unseen_mass
     if not drawn.any():
         return Spread(0.0, 0.0, 0.0)
-    plain, own = values[drawn], corrected[drawn]
-    typical = np.average(plain, weights=unseen)
-    room = np.maximum([typical - within[0], within[1] - typical], 0)
+    room, own = room_of(draws, values, within), corrected[drawn]
     if len(own) == 1:
-        below, above = mass * room
-        return Spread(((below + above) / 2) ** 2, below, above, needs_range=True)
+        below, above = draws.unseen_mass * room
+        return Spread(_of_one_draw(draws, corrected, (below + above) / 2), below, above, True)
 
-    leverage = draws.weight[drawn] * unseen / runs**2
-    gaps = own - np.average(own, weights=unseen)
-    variance, freedom = _variance(leverage, gaps), len(own) - 1
+    variance, freedom = _variance(draws, corrected), len(own) - 1
     if runs >= _ENOUGH_RUNS:
         variance, freedom = (draws.weight * corrected).sum(axis=1).var(ddof=1) / runs, runs - 1
-    if np.ptp(own) <= ROUNDING * np.abs(own).max():
-        variance, lean = 0.0, 0.0
-    else:
-        lean = (leverage @ gaps**3) / (leverage @ gaps**2)
-    mostly_agree = np.unique(plain, return_counts=True)[1].max() >= _MOSTLY * len(plain)
-    reach = np.maximum([-lean, lean], room if mostly_agree else 0)
-    growth = reach * leverage.sum() / mass
-    # Each side solves δ² = t²·(variance + δ·growth).
-    t = special.stdtrit(freedom, 0.975)
-    half = t * t * growth / 2
-    below, above = half + np.hypot(half, t * np.sqrt(variance))
-    return Spread(float(variance), float(below), float(above), bool(mostly_agree))
+    if all_agree(own):
+        variance = 0.0
+    is_unsettled = mostly_agree(values[drawn])
+    lean = np.maximum(lean_of(draws, corrected), room if is_unsettled else 0)
+    student = special.stdtrit(freedom, 0.975) * np.sqrt(variance)
+    below, above = score_reach(student, draws.typical_weight * lean, draws.unseen_mass * room)
+    return Spread(float(variance), float(below), float(above), is_unsettled)
 
 
-def _variance(leverage: np.ndarray, gaps: np.ndarray) -> float:
-    """n/(n − 1)·Σ w·r·(f − μ)², for `leverage` w·r and `gaps` f − μ."""
-    return float(leverage @ gaps**2) * len(gaps) / (len(gaps) - 1)
+def score_reach(student: float, growth: np.ndarray, most: np.ndarray) -> np.ndarray:
+    """How far [2] a score interval reaches below and above.
+
+    If the truth lay δ further out on a side to which the draws are skewed, the variance would be
+    larger by δ·growth·(1 − δ/most). For a 0/1 metric this is close to Wilson's interval, and with
+    no growth it is Student's.
+    """
+    pull = MISSED_DRAWS * growth
+    bend = 1 + pull / np.maximum(np.maximum(most, growth), np.finfo(float).tiny)
+    return np.maximum((pull / 2 + np.hypot(pull / 2, np.sqrt(bend) * student)) / bend, student)
+
+
+def room_of(draws: Draws, values: np.ndarray, within: Range) -> np.ndarray:
+    """How far [2] a value can lie below and above that of a typical draw."""
+    typical = np.average(values[draws.drawn], weights=draws.unseen[draws.drawn])
+    return np.maximum([typical - within[0], within[1] - typical], 0)
+
+
+def lean_of(draws: Draws, values: np.ndarray) -> np.ndarray:
+    """How far [2] the draws' skew reaches below and above. One of the two is 0."""
+    drawn = draws.drawn
+    if all_agree(values[drawn]):
+        return np.zeros(2)
+    leverage = (draws.weight * draws.unseen)[drawn]
+    gaps = values[drawn] - np.average(values[drawn], weights=draws.unseen[drawn])
+    lean = (leverage @ gaps**3) / max(leverage @ gaps**2, np.finfo(float).tiny)
+    return np.maximum([-lean, lean], 0)
+
+
+def all_agree(values: np.ndarray) -> bool:
+    return bool(np.ptp(values) <= ROUNDING * np.abs(values).max())
+
+
+def mostly_agree(values: np.ndarray) -> bool:
+    return bool(np.unique(values, return_counts=True)[1].max() >= _MOSTLY * len(values))
+
+
+def _variance(draws: Draws, values: np.ndarray) -> float:
+    """Σ w·r·s², where s² is the variance among the sequences that a draw stands for.
+
+    Stratified draws compete only with their neighbours in the order of their tokens, so half the
+    squared difference between neighbours measures s². Otherwise the distance from the mean does.
+    """
+    drawn = draws.drawn
+    leverage, own = (draws.weight * draws.unseen)[drawn] / len(drawn) ** 2, values[drawn]
+    gaps = own - np.average(own, weights=draws.unseen[drawn])
+    overall = float(leverage @ gaps**2) * len(own) / (len(own) - 1)
+    if draws.rank is None or drawn.sum(axis=1).min() < 2:
+        return overall
+    run = np.nonzero(drawn)[0]
+    order = np.lexsort((draws.rank[drawn], run))
+    between = (leverage[order][1:] + leverage[order][:-1]) / 2
+    squares = (between * np.diff(own[order]) ** 2 / 2)[np.diff(run[order]) == 0]
+    trust = len(own) / (len(own) + _DOUBTED_DRAWS)
+    return trust * float(squares.mean() * len(own)) + (1 - trust) * overall
+
+
+def _of_one_draw(draws: Draws, values: np.ndarray, reach: float) -> float:
+    """A lone draw's variance, from how far it lies from the sure sequences, if there are any."""
+    drawn = draws.drawn
+    sure = (draws.weight > 0) & ~drawn
+    if not sure.any():
+        return reach**2
+    gap = values[drawn][0] - np.average(values[sure], weights=draws.weight[sure])
+    # Its own probability can be half of its weight, and then w·r is half of what is at stake.
+    return float(2 * draws.typical_weight * draws.unseen_mass * gap**2)
 
 
 def assumed_range(values: np.ndarray) -> Range:
@@ -107,3 +170,16 @@ def assumed_range(values: np.ndarray) -> Range:
         return 0.0, 1.0
     margin = (high - low) / 2 or max(abs(high), 1.0)
     return (max(low - margin, 0.0) if low >= 0 else low - margin), high + margin
+
+
+def likely_range(values: np.ndarray, within: Range | None) -> Range:
+    """How far an unseen value may lie. Values [n] that differ show the scale of a difference.
+
+    One more word moves BLEU by a few points, and not to the end of its range.
+    """
+    if within is None:
+        return assumed_range(values)
+    low, high = float(values.min()), float(values.max())
+    if all_agree(values):
+        return within
+    return max(2 * low - high, within[0]), min(2 * high - low, within[1])

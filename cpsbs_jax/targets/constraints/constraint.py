@@ -15,16 +15,17 @@ class Constraint(struct.PyTreeNode):
     classes: Array | np.ndarray  # [V]
     table: Array | np.ndarray  # [states, classes]: the next state
     distance: Array | np.ndarray  # [states]: the fewest tokens to a text that is accepted
-    log_prospect: Array | np.ndarray  # [states]: a guess at the chance of getting there
+    # [steps left, states]: a guess at the chance of getting there. The last row is for any more.
+    log_prospect: Array | np.ndarray
 
     def follow(self, state: Array, token: Array) -> Array:
         return jnp.asarray(self.table)[state, jnp.asarray(self.classes)[token]].astype(jnp.int32)
 
-    def log_factors(self, state: Array, steps_left: Array, looks_ahead: bool) -> Array:
+    def log_prospects(self, state: Array, steps_left: Array) -> Array:
         """For each token [K, V] after states [K]: −inf if no accepted text then fits, or else its
         state's log-prospect. `steps_left` does not count this token."""
         after = jnp.asarray(self.table)[state].astype(jnp.int32)
-        prospect = jnp.asarray(self.log_prospect)[after] if looks_ahead else 0.0
-        prospect = jnp.where(steps_left > 0, prospect, 0.0)  # at the limit there is no guessing
+        row = jnp.minimum(steps_left, len(self.log_prospect) - 1)
+        prospect = jnp.asarray(self.log_prospect)[row][after]
         fits = jnp.asarray(self.distance)[after] <= steps_left
         return jnp.where(fits, prospect, -jnp.inf).astype(jnp.float32)[:, self.classes]

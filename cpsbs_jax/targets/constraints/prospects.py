@@ -19,7 +19,9 @@ from cpsbs_jax.targets.constraints.constraint import ACCEPTED, DEAD, UNREACHABLE
 _ZIPF_OFFSET, _END_CHANCE = 100, 0.01
 # A real model follows a form far better than that, so each step's allowed mass is raised to this.
 TRUST = 0.5
-_MOST_ROUNDS = 64
+# With this many steps left, or more, the guess no longer depends on their number.
+HORIZON = 32
+_FAR_ROUNDS = 64
 
 
 class Graph(NamedTuple):
@@ -39,22 +41,38 @@ class Graph(NamedTuple):
         ends = np.cumsum([0, *(len(row[1]) for row in rows)])
         return cls(sparse.csr_array((data, indices, ends), (len(table), len(table))))
 
-    def distances(self, goals: Sequence[int] | np.ndarray) -> np.ndarray:
+    def distances(self, goals: np.ndarray) -> np.ndarray:
         """The fewest tokens from each state to any of the `goals`."""
         steps = csgraph.dijkstra(self.mass.T.tocsr(), indices=goals, unweighted=True, min_only=True)
         return np.where(np.isfinite(steps), steps, UNREACHABLE).astype(np.int32)
 
-    def log_prospects(self, distance: np.ndarray) -> np.ndarray:
-        """log h [states], with h(state) = Σ chance of the step × h(next state)."""
+    def log_prospects(self, goals: np.ndarray, distance: np.ndarray) -> np.ndarray:
+        """log h [HORIZON + 1, states], by the steps left. The last step must end in the `goals`.
+
+        h_n(state) = Σ chance of the step × h_(n−1)(next state).
+        """
         edges = self.mass.tocoo()
         useful = (distance[edges.col] < UNREACHABLE) & (edges.row != ACCEPTED)
         source, target, mass = edges.row[useful], edges.col[useful], edges.data[useful]
         allowed = np.minimum(np.bincount(source, mass), 1)[source]
+        # Logarithms, as a long form's chance underflows.
         log_chance = np.log(mass) + (TRUST - 1) * np.log(allowed)
-        # Logarithms, as a long form's chance underflows. The likeliest path starts them off.
-        costs = sparse.csr_array((1e-9 - log_chance.clip(max=0), (target, source)), self.mass.shape)
-        log_prospect = -csgraph.dijkstra(costs, indices=ACCEPTED)
         live, firsts = np.unique(source, return_index=True)
-        for _ in range(_MOST_ROUNDS):
-            log_prospect[live] = np.logaddexp.reduceat(log_chance + log_prospect[target], firsts)
-        return np.where(distance < UNREACHABLE, log_prospect, 0).astype(np.float32)
+
+        def one_more(log_prospect: np.ndarray) -> np.ndarray:
+            longer = np.where(np.arange(distance.size) == ACCEPTED, 0, -np.inf)
+            longer[live] = np.logaddexp.reduceat(log_chance + log_prospect[target], firsts)
+            return longer
+
+        near = [np.where(distance == 0, 0, -np.inf)]
+        while len(near) < HORIZON:
+            near.append(one_more(near[-1]))
+        # A far state's likeliest path starts its guess off.
+        costs = sparse.csr_array((1e-9 - log_chance.clip(max=0), (target, source)), self.mass.shape)
+        likeliest = far = -csgraph.dijkstra(costs, indices=goals, min_only=True)
+        for _ in range(_FAR_ROUNDS):
+            far = one_more(far)
+        # Every state that is not masked needs a positive guess.
+        table = np.array([*near, far])
+        table = np.where(table > -np.inf, table, likeliest)
+        return np.where(distance < UNREACHABLE, table, 0).astype(np.float32)

@@ -30,9 +30,8 @@ def constraint(
     automaton = with_stops(pattern, stops)
     classes, table = _token_table(automaton, vocabulary)
     graph = prospects.Graph.of(table, classes, vocabulary.end_ids)
-    distance = to_the_end = graph.distances([ACCEPTED])
-    if cut_counts:
-        distance = graph.distances(np.flatnonzero(_accepts(automaton)))
+    goals = np.flatnonzero(_accepts(automaton)) if cut_counts else np.array([ACCEPTED])
+    distance = graph.distances(goals)
     if distance[START] == UNREACHABLE:
         raise ValueError(f"{UNSATISFIABLE} in this model's tokens, with an end token or a stop")
     if distance[START] > max_new_tokens:
@@ -40,7 +39,7 @@ def constraint(
             f"{UNSATISFIABLE} within max_new_tokens = {max_new_tokens}: the shortest takes "
             f"{distance[START]} tokens"
         )
-    return Constraint(classes, table, distance, graph.log_prospects(to_the_end))
+    return Constraint(classes, table, distance, graph.log_prospects(goals, distance))
 
 
 def padded(own: Constraint) -> Constraint:
@@ -49,7 +48,7 @@ def padded(own: Constraint) -> Constraint:
     return own.replace(
         table=np.pad(own.table, [(0, states), (0, classes)], constant_values=DEAD),
         distance=np.pad(own.distance, (0, states), constant_values=UNREACHABLE),
-        log_prospect=np.pad(own.log_prospect, (0, states)),
+        log_prospect=np.pad(own.log_prospect, [(0, 0), (0, states)]),
     )
 
 

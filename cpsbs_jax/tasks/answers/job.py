@@ -1,7 +1,8 @@
 """From examples, or from saved samples, to the distribution over each one's answers."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -10,15 +11,17 @@ from cpsbs_jax.engines.dispatch import sampler_for
 from cpsbs_jax.engines.inputs import Inputs
 from cpsbs_jax.engines.model import Model
 from cpsbs_jax.engines.outputs import Outputs
-from cpsbs_jax.engines.protocol import Request
+from cpsbs_jax.engines.protocol import Request, Sampler
 from cpsbs_jax.records.kinds import Answers
 from cpsbs_jax.records.notes import Notes
 from cpsbs_jax.records.saved import Saved
 from cpsbs_jax.strategies.named import DEFAULT_METHOD, build_strategy
 from cpsbs_jax.tasks.answers.options import AnswersOptions
 from cpsbs_jax.tasks.answers.tally import Tally
-from cpsbs_jax.tasks.budget import MAX_BUDGET, BudgetOptions, spent
 from cpsbs_jax.tasks.job import Job, as_begun
+from cpsbs_jax.tasks.spending.budget import MAX_BUDGET, BudgetOptions, spent
+from cpsbs_jax.tasks.spending.spender import Portion, Spender
+from cpsbs_jax.tasks.spending.thrift import Thrift
 from cpsbs_jax.types import ErrorBars
 
 
@@ -36,40 +39,68 @@ class Answering(Job[Answers]):
             self._origin.check_for_grading(model)
             self._origin.pair_with(examples)
         else:
-            self._origin = self._prepare(*as_begun(model, examples, options), options)
+            self._origin = self.inputs = self._prepare(*as_begun(model, examples, options), options)
         self.examples, self.warnings = self._origin.examples, self._origin.warnings
         self._tally = Tally(options, self.examples)
+        if self.inputs and options.corpus_error is not None:
+            if not any(map(self._tally.judges, self.examples)) and self.examples:
+                raise ValueError("corpus_error needs gold answers, or a metric of your own")
+            self.spender = Spender(self.inputs, self.options, self._tally.judges, self._records_of)
 
     def _prepare(self, model: Model, examples: Sequence[Example], asked: AnswersOptions) -> Inputs:
         options = self.options = spent(asked, examples)
         if options.k * options.repeats > 2 * MAX_BUDGET:
             raise ValueError(f"k × repeats is past the limit of {2 * MAX_BUDGET:,}")
-        strategy = build_strategy(DEFAULT_METHOD if options.temperature else "greedy", options)
         # The likeliest token is the same at any temperature above 0.
         drawing = options if options.temperature else dataclasses.replace(options, temperature=1)
         inputs = Inputs(model, examples, drawing)
-        self._sampler = sampler_for(inputs, strategy, options.repeats)
+        self._thrift = Thrift(inputs, options, [options.metric])
+        method = DEFAULT_METHOD if options.temperature else "greedy"
+
+        @functools.cache
+        def sampler(k: int, runs: int) -> Sampler:
+            strategy = build_strategy(method, dataclasses.replace(options, k=k))
+            return sampler_for(inputs, self._thrift.around(strategy), runs)
+
+        self._sampler_of, self._sampler = sampler, sampler(options.k, options.repeats)
         return inputs
 
     def describe(self, notes: Notes) -> None:
         notes.has_graded(self._origin, self.options, BudgetOptions.names_for_sampling())
 
     def records(self, skip: int = 0) -> Iterator[list[Answers]]:
+        if self.spender:
+            return self.spender.records(skip)
         origin = self._origin
         found = (
             origin.outputs(skip, self.options.cut)
             if isinstance(origin, Saved)
             else self._drawn(skip)
         )
-        work = ((example, own.texts if own else [], own) for example, own in found)
-        return ([self._tally.record(*each)] for each in self._tally.graders.ahead(work))
+        return self._tallied(found)
 
     def close(self) -> None:
         self._tally.graders.close()
 
+    def _tallied(self, found: Iterator[tuple[Example, Outputs | None]]) -> Iterator[list[Answers]]:
+        work = ((example, own.texts if own else [], own) for example, own in found)
+        return ([self._tally.record(*each)] for each in self._tally.graders.ahead(work))
+
+    def _records_of(
+        self, width: int, portions: Mapping[int, Portion], stream: int
+    ) -> dict[int, list[Answers]]:
+        requests = [self._request(line, portion) for line, portion in portions.items()]
+        drawn = self._sampler_of(width, 1).draw(requests, stream)
+        found = ((self.examples[line - 1], drawn.get(line)) for line in portions)
+        return dict(zip(portions, self._tallied(found), strict=True))
+
+    def _request(self, line: int, portion: Portion) -> Request:
+        return Request(line, portion.runs, self._thrift.given(line, *portion))
+
     def _drawn(self, skip: int) -> Iterator[tuple[Example, Outputs | None]]:
         for window in self._sampler.windows(skip):
-            found = self._sampler.draw([Request(e.line, self.options.repeats) for e in window])
+            portion = Portion(self.options.repeats)
+            found = self._sampler.draw([self._request(each.line, portion) for each in window])
             if self.options.temperature == 0:
                 found = {line: _as_certain(outputs) for line, outputs in found.items()}
             yield from ((each, found.get(each.line)) for each in window if each.line > skip)

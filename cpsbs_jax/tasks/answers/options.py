@@ -9,7 +9,7 @@ from cpsbs_jax.estimators.intervals.majority import MAX_VOTES
 from cpsbs_jax.grading.metrics import Metric
 from cpsbs_jax.grading.options import GradingOptions
 from cpsbs_jax.records.saved import SavedOptions
-from cpsbs_jax.tasks.budget import MAX_BUDGET, MAX_REPEATS, BudgetOptions
+from cpsbs_jax.tasks.spending.budget import MAX_BUDGET, MAX_REPEATS, BudgetOptions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class AnswersOptions(GradingOptions, BudgetOptions, TableOptions, SavedOptions):
         if 0 < self.temperature < 1e-6:
             raise ValueError(f"temperature must be 0, or at least 1e-06; got {self.temperature}")
         if self.temperature == 0:
-            for name in self.given & {"k", "repeats", "budget", "stratify"}:
+            for name in self.given & {"k", "repeats", "budget", "corpus_error", "stratify"}:
                 raise ValueError(f"at temperature 0 there is one output, so leave {name} out")
             object.__setattr__(self, "k", 1)
         elif self.budget is None and self.samples is None and not self.given & {"k", "repeats"}:

@@ -10,14 +10,13 @@ from scipy import special
 from cpsbs_jax.common.checked import listed
 from cpsbs_jax.data.example import Example
 from cpsbs_jax.engines.outputs import Outputs
-from cpsbs_jax.estimators.intervals import evidence
+from cpsbs_jax.estimators.intervals import constrained, evidence, repeats
 from cpsbs_jax.estimators.intervals.evidence import Evidence, Finding
 from cpsbs_jax.estimators.intervals.pass_at_k import PassAtK, pass_at_k
 from cpsbs_jax.estimators.intervals.single_run import Draws
 from cpsbs_jax.grading.answers import ANSWER_METRICS
 from cpsbs_jax.grading.graders import Graders
 from cpsbs_jax.grading.metrics import REFERENCE_METRICS, metric_name
-from cpsbs_jax.records.corpus import bar_warnings
 from cpsbs_jax.records.kinds import Answer, Answers, Chance, as_figure
 from cpsbs_jax.tasks.answers.options import AnswersOptions
 from cpsbs_jax.tasks.answers.voting import majority_chance
@@ -50,7 +49,7 @@ class Tally:
         no_answer = mass.pop(None, 0.0)
         shares = np.array([*mass.values(), no_answer]) / weight.sum()
         texts = _totals(outputs.texts, weight[valid]).most_common(MOST_LISTED)
-        warnings = bar_warnings(_find(outputs, outputs.cut * 1.0).bar) | {"no_spread": False}
+        warnings = {"one_repeat": _find(outputs, outputs.cut * 1.0).bar.std_error is None}
         warnings |= {"hidden_tokens": bool(outputs.hides_tokens.any()), "no_answer": not mass}
         warnings["unusable_weights"] = outputs.error_bars is ErrorBars.ONLY_BOUNDS
         knows_mass = runs.log_total < np.inf and (runs.log_prob > -np.inf).any()
@@ -67,10 +66,12 @@ class Tally:
             samples=[{"text": text, "weight": share} for text, share in texts],
             warnings=[code for code, applies in warnings.items() if applies],
         )
-        is_judged = example.references is not None or self._options.metric not in ANSWER_METRICS
-        if is_judged and self.graders.can_grade(self._name, example):
-            return self._judged(record, example, outputs, of_slot)
-        return record
+        return self._judged(record, example, outputs, of_slot) if self.judges(example) else record
+
+    def judges(self, example: Example) -> bool:
+        """Whether its outputs can be called right or wrong."""
+        has_judge = example.references is not None or self._options.metric not in ANSWER_METRICS
+        return has_judge and self.graders.can_grade(self._name, example)
 
     def _answers_by_slot(
         self, example: Example, outputs: Outputs, weights: np.ndarray
@@ -125,12 +126,12 @@ def _find(outputs: Outputs, indicators: np.ndarray) -> Finding:
     """From indicators [R, K, ...] to their probabilities."""
     runs = outputs.evidence
     if runs.constrained:
-        return evidence.given_constraint(runs, indicators, _CHANCE)
+        return constrained.given_constraint(runs, indicators, _CHANCE)
     if outputs.error_bars is ErrorBars.ONLY_BOUNDS:
         return evidence.from_bounds(runs, indicators, _CHANCE)
     if draws := evidence.draws_of(runs, outputs.error_bars):
         return evidence.from_single_runs(runs, indicators, _CHANCE, draws=draws)
-    return evidence.from_repeats(runs, indicators, _CHANCE)
+    return repeats.from_repeats(runs, indicators, _CHANCE)
 
 
 def _doubting(outputs: Outputs, indicators: np.ndarray) -> Finding:
@@ -183,6 +184,8 @@ def _chance(finding: Finding) -> Chance:
     }
     if finding.bracket is not None:
         chance["bracket"] = as_figure(finding.bracket)
+    if finding.bias is not None:
+        chance["bias"] = as_figure(finding.bias)
     return chance
 
 
@@ -200,12 +203,16 @@ def _passing(k: int, correct: Chance, outputs: Outputs, right: np.ndarray) -> Ch
     if runs.is_whole:
         draws = draws._replace(unseen=np.zeros_like(draws.unseen))
     found: PassAtK = pass_at_k(k, draws, right)
-    bracket = [found.plug_in, found.hopeful]
+    bracket, more = [found.plug_in, found.hopeful], {}
     if "bracket" in correct:
         low, high = at_least_once(correct["bracket"])
         bracket = [min(low, found.plug_in), max(high, found.hopeful)]
+    if "bias" in correct:  # it moves pass@k as it moves the chance
+        plain, mended = at_least_once([correct["estimate"], correct["estimate"] - correct["bias"]])
+        more = {"bias": plain - mended}
     interval = correct["interval"] and at_least_once(correct["interval"])
     return {
+        **more,  # type: ignore[typeddict-item]
         "estimate": found.estimate,
         "interval": interval
         and [min(interval[0], found.estimate), max(interval[1], found.estimate)],

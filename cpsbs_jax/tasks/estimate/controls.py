@@ -59,9 +59,7 @@ class Controls:
             own_count=self._count(self._features) if self._features else 0,
         )
 
-    def given(self, line: int, runs: int) -> Reference | None:
-        if not self.corrected:
-            return None
+    def given(self, line: int, runs: int) -> Reference:
         return Reference.of(self._ids[line - 1], self._model.token_bytes, self._size).for_runs(runs)
 
     def correct(

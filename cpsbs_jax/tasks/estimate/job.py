@@ -1,8 +1,10 @@
 """From examples, or from saved samples, to estimates with error bars."""
 
+import dataclasses
+import functools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -16,7 +18,6 @@ from cpsbs_jax.records.kinds import Estimate
 from cpsbs_jax.records.notes import Notes
 from cpsbs_jax.records.saved import Saved
 from cpsbs_jax.strategies.named import build_strategies
-from cpsbs_jax.tasks.budget import spent
 from cpsbs_jax.tasks.estimate.controls import Controls
 from cpsbs_jax.tasks.estimate.divergence import Divergence
 from cpsbs_jax.tasks.estimate.measuring import Measured, Measuring, Scores
@@ -24,11 +25,12 @@ from cpsbs_jax.tasks.estimate.options import DrawingOptions, EstimateOptions
 from cpsbs_jax.tasks.estimate.plan import Plan
 from cpsbs_jax.tasks.estimate.recording import Recorder, half_width
 from cpsbs_jax.tasks.job import Job, as_begun
+from cpsbs_jax.tasks.spending.budget import spent
+from cpsbs_jax.tasks.spending.spender import MAIN, PILOT, Portion, Spender
+from cpsbs_jax.tasks.spending.thrift import Thrift
 
-# Random streams.
-MAIN, PILOT = 0, 8
 # A first round's interval is itself uncertain, so the second gets this many times what it asks for.
-_MARGIN = 1.5
+_MARGIN = 2
 
 
 class Estimating(Job[Estimate]):
@@ -48,7 +50,7 @@ class Estimating(Job[Estimate]):
             self._plan = Plan(options, self._origin.examples, self._origin.typical)
             self._recorder = Recorder(Scores(self._plan), options)
         else:
-            self._origin = self._prepare(*as_begun(model, examples, options), options)
+            self._origin = self.inputs = self._prepare(*as_begun(model, examples, options), options)
         self.examples, self.records_per_input = self._origin.examples, len(self._plan.rows)
         self.warnings = [*self._plan.skipped, *self._origin.warnings]
 
@@ -64,10 +66,22 @@ class Estimating(Job[Estimate]):
             self._against, divergence = against, Divergence(inputs, against)
         scores = Scores(plan, divergence)
         self._recorder = Recorder(scores, options, controls)
-        self._measuring = {
-            method: Measuring(inputs, scores, method, strategy, options, controls)
-            for method, strategy in build_strategies(listed(options.method), options).items()
-        }
+        thrift = Thrift(inputs, options, plan.metrics.values())
+
+        @functools.cache
+        def measurings(k: int, repeats: int) -> dict[str, Measuring]:
+            own = dataclasses.replace(options, k=k, repeats=repeats)
+            return {
+                method: Measuring(inputs, scores, method, strategy, own, controls, thrift)
+                for method, strategy in build_strategies(listed(own.method), own).items()
+            }
+
+        self._measurings = measurings
+        self._measuring = measurings(options.k, options.repeats)  # refuses what cannot fit
+        if options.corpus_error is not None:
+            counts = functools.partial(plan.graders.can_grade, next(iter(plan.metrics)))
+            least_runs = controls.least_runs if controls else 1
+            self.spender = Spender(inputs, options, counts, self._records_of, least_runs)
         return inputs
 
     def describe(self, notes: Notes) -> None:
@@ -94,6 +108,9 @@ class Estimating(Job[Estimate]):
                 own = self._recorder.scores.measure(example, outputs, method) if outputs else None
                 yield self._recorder.records(example, {method: own})
             return
+        if self.spender:
+            yield from self.spender.records(skip)
+            return
         widest = max(self._measuring.values(), key=lambda measuring: measuring.strategy.k)
         for window in widest.sampler.windows(skip):
             by_method = {method: self._measure(method, window) for method in self._measuring}
@@ -101,13 +118,24 @@ class Estimating(Job[Estimate]):
                 measured = {method: own.get(example.line) for method, own in by_method.items()}
                 yield self._recorder.records(example, measured)
 
+    def _records_of(
+        self, width: int, portions: Mapping[int, Portion], stream: int
+    ) -> dict[int, list[Estimate]]:
+        ((method, measure),) = self._measurings(width, 1).items()
+        found = measure(portions, stream)
+        return {
+            line: self._recorder.records(self.examples[line - 1], {method: found.get(line)})
+            for line in portions
+        }
+
     def _measure(self, method: str, window: Sequence[Example]) -> dict[int, Measured]:
         options, measure = self.options, self._measuring[method]
-        repeats = {example.line: options.repeats for example in window}
+        repeats = {example.line: Portion(options.repeats) for example in window}
         if options.target_error is not None:
             # The pilot is set aside: repeats that had chosen their own number would be biased.
             for line, pilot in measure(repeats, PILOT).items():
-                repeats[line] = self._repeats_needed(line, method, pilot, options.target_error)
+                needed = self._repeats_needed(line, method, pilot, options.target_error)
+                repeats[line] = Portion(needed)
         return measure(repeats, MAIN)
 
     def _repeats_needed(self, line: int, method: str, pilot: Measured, goal: float) -> int:
@@ -115,7 +143,7 @@ class Estimating(Job[Estimate]):
         if options.budget is None and not plan.constrained:
             return max(
                 error_bars.repeats_needed(values, goal, options.max_repeats)
-                if error_bars.has_spread(values) or pilot.exhaustive
+                if error_bars.has_spread(values) or pilot.evidence.is_exhaustive
                 else options.max_repeats
                 for values in pilot.values.values()
             )

@@ -16,7 +16,6 @@ from cpsbs_jax.engines.inputs import Inputs
 from cpsbs_jax.engines.outputs import Outputs
 from cpsbs_jax.engines.protocol import Request
 from cpsbs_jax.estimators import stepwise
-from cpsbs_jax.estimators.intervals.error_bars import ROUNDING
 from cpsbs_jax.estimators.intervals.evidence import Evidence
 from cpsbs_jax.estimators.weighted import weighted_estimate
 from cpsbs_jax.tasks.estimate.controls import Controls
@@ -24,6 +23,8 @@ from cpsbs_jax.tasks.estimate.divergence import Divergence
 from cpsbs_jax.tasks.estimate.options import EstimateOptions
 from cpsbs_jax.tasks.estimate.plan import ADDITIVE_METRICS, Plan
 from cpsbs_jax.tasks.estimate.reweighting import REWEIGHTINGS
+from cpsbs_jax.tasks.spending.spender import Portion
+from cpsbs_jax.tasks.spending.thrift import Thrift
 from cpsbs_jax.types import ErrorBars, PyTree, Strategy
 
 
@@ -48,15 +49,6 @@ class Measured(NamedTuple):
     offer: Offer
     hides_tokens: np.ndarray
     dropped_mass: np.ndarray | None
-
-    @property
-    def exhaustive(self) -> bool:
-        """Whether every run holds all the probability, to rounding, and each sequence once."""
-        log_prob, _, identity, _ = self.evidence
-        if (np.exp(log_prob).sum(axis=1) <= 1 - ROUNDING).any():
-            return False
-        found = (own[held] for own, held in zip(identity, log_prob > -np.inf, strict=True))
-        return all(len(np.unique(own)) == len(own) for own in found)
 
 
 def additive(log_probs: Array, cache: PyTree) -> Array:
@@ -140,12 +132,11 @@ class Measuring:
         strategy: Strategy,
         options: EstimateOptions,
         controls: Controls | None,
+        thrift: Thrift,
     ):
         self._examples, self._scores, self._method = inputs.examples, scores, method
-        self._controls, self.strategy = (
-            controls,
-            controls.around(strategy) if controls else strategy,
-        )
+        self._controls, self._thrift = controls if controls and controls.corrected else None, thrift
+        self.strategy = (self._controls or thrift).around(strategy)
         estimators = {row.estimator for row in scores.plan.rows if row.method == method}
         per_token = additive if "stepwise" in estimators else None
         self.sampler = sampler_for(inputs, self.strategy, options.repeats, per_token)
@@ -155,15 +146,13 @@ class Measuring:
             if name in estimators
         }
 
-    def __call__(self, repeats: dict[int, int], stream: int) -> dict[int, Measured]:
+    def __call__(self, portions: Mapping[int, Portion], stream: int) -> dict[int, Measured]:
         """So many repeats of each non-blank line. Their tokens are dropped piece by piece."""
         parts: dict[int, list[Measured]] = {}
-        for piece in self.sampler.pieces(max(repeats.values())):
-            counts = {n: min(count, piece.stop) - piece.start for n, count in repeats.items()}
+        for piece in self.sampler.pieces(max(own.runs for own in portions.values())):
+            counts = {n: min(own.runs, piece.stop) - piece.start for n, own in portions.items()}
             requests = {
-                line: Request(
-                    line, count, self._controls and self._controls.given(line, count), piece.start
-                )
+                line: Request(line, count, self._given(line, count, portions[line]), piece.start)
                 for line, count in counts.items()
                 if count > 0
             }
@@ -178,6 +167,12 @@ class Measuring:
                 measured = self._scores.measure(example, outputs, self._method, reweighted)
                 parts.setdefault(line, []).append(measured)
         return {line: _joined(line, own) for line, own in parts.items()}
+
+    def _given(self, line: int, runs: int, portion: Portion) -> PyTree:
+        if self._controls:
+            allowance = self._thrift.allowance(line, runs, portion.floor)
+            return allowance, self._controls.given(line, runs)
+        return self._thrift.given(line, runs, portion.floor)
 
 
 def _joined(line: int, parts: list[Measured]) -> Measured:

@@ -13,7 +13,7 @@ from cpsbs_jax.grading.metrics import REFERENCE_METRICS, Metric
 from cpsbs_jax.grading.options import GradingOptions
 from cpsbs_jax.records.saved import SavedOptions
 from cpsbs_jax.strategies.named import DEFAULT_METHOD, METHODS, Method
-from cpsbs_jax.tasks.budget import MAX_REPEATS, BudgetOptions
+from cpsbs_jax.tasks.spending.budget import MAX_REPEATS, BudgetOptions
 
 ESTIMATORS = ("ht", "normalized", "hindsight", "frequency", "stepwise")
 _SAMPLERS = [name for name, strategy in METHODS.items() if strategy.weighted]

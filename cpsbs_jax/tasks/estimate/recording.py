@@ -8,11 +8,11 @@ from scipy import special
 
 from cpsbs_jax.data.example import Example
 from cpsbs_jax.estimators import weighted
-from cpsbs_jax.estimators.intervals import error_bars, evidence
+from cpsbs_jax.estimators.intervals import constrained, evidence, repeats
 from cpsbs_jax.estimators.intervals.evidence import Finding
 from cpsbs_jax.estimators.weighted import weighted_estimate
-from cpsbs_jax.grading.metrics import reference_words
-from cpsbs_jax.records.corpus import bar_warnings
+from cpsbs_jax.grading.metrics import RANGES, reference_words
+from cpsbs_jax.records.figures import limits_of
 from cpsbs_jax.records.kinds import Estimate, as_figure
 from cpsbs_jax.tasks.estimate.controls import Controls
 from cpsbs_jax.tasks.estimate.measuring import Measured, Scores
@@ -35,7 +35,7 @@ class Recorder:
         """None for a conditional metric with no survivor."""
         plan, runs, values = self.scores.plan, measured.evidence, measured.slots[wanted.metric]
         if plan.metrics[wanted.metric] == "probability":
-            return evidence.of_constraint(runs)
+            return constrained.of_constraint(runs)
         found = runs.log_weight > -np.inf
         if plan.constrained and not found.any():
             return None
@@ -56,20 +56,22 @@ class Recorder:
         within, offered = plan.range_of(metric), measured.offer.error_bars
         if plan.constrained:
             is_entropy = plan.metrics[metric] == "entropy"
-            return evidence.given_constraint(runs, values, within, plus_log_total=is_entropy)
+            return constrained.given_constraint(runs, values, within, plus_log_total=is_entropy)
         if offered is ErrorBars.ONLY_BOUNDS:
             return evidence.from_bounds(runs, values, within)
-        if self.controls is not None:
-            corrected = self.controls.correct(line, metric, values, runs.draws, measured.sums)
-            return evidence.from_single_runs(runs, values, within, corrected)
+        if self.options.budget is not None:
+            corrected = None
+            if self.controls is not None:
+                corrected = self.controls.correct(line, metric, values, runs.draws, measured.sums)
+            draws = evidence.draws_of(runs, offered)
+            return evidence.from_single_runs(runs, values, within, corrected, draws)
         if plan.saved and len(values) == 1 and (draws := evidence.draws_of(runs, offered)):
             return evidence.from_single_runs(runs, values, within, draws=draws)
         change, log_weight = values - measured.slots[metric], measured.log_weights[estimator]
         by_run = measured.values[estimator, metric]
         if change.any():
             by_run = by_run + weighted_estimate(log_weight, change, estimator == "normalized")
-        bar = error_bars.error_bar(by_run, measured.exhaustive)
-        return Finding(bar, by_run, runs.bounds(values, within))
+        return repeats.from_repeats(runs._replace(log_weight=log_weight), values, within, by_run)
 
     def _record(self, example: Example, measured: Measured | None, wanted: Wanted) -> Estimate:
         plan, (method, estimator, metric) = self.scores.plan, wanted
@@ -85,6 +87,8 @@ class Recorder:
         if measured is None or not plan.graders.can_grade(metric, example):
             return record
         finding = self.finding(example.line, measured, wanted)
+        own_range = None if metric in RANGES else plan.range_of(metric)
+        record = dataclasses.replace(record, metric_range=own_range and list(own_range))
         if finding is None:
             return dataclasses.replace(record, warnings=["no_survivor"])
         log_weight, dropped = measured.log_weights[wanted.estimator], measured.dropped_mass
@@ -99,6 +103,8 @@ class Recorder:
             "metric_timeout": timed_out,
         }
         estimate, std_error, interval = map(as_figure, finding.bar)
+        if finding.bar.interval is not None:
+            interval = as_figure(np.clip(finding.bar.interval, *limits_of(record)))
         return dataclasses.replace(
             record,
             unbiased=unbiased and not is_mended and not (plan.saved and dropped is not None),
@@ -115,6 +121,7 @@ class Recorder:
             log_estimate=measured.evidence.log_mean_total if is_probability and survives else None,
             unfinished_mass=_cut_mass(measured),
             bracket=as_figure(finding.bracket),
+            bias=as_figure(finding.bias),
             timed_out=timed_out,
             reference_words=reference_words(example) if plan.metrics[metric] == "wer" else None,
         )
@@ -128,7 +135,7 @@ class Recorder:
         meets_goal = bar.interval is not None and np.all(half_width(finding) <= (goal or 0))
         sums_to_one = not self.scores.plan.constrained
         return {
-            **bar_warnings(bar),
+            "one_repeat": bar.std_error is None,
             "uneven_weights": sums_to_one and weighted.weights_are_uneven(log_weight),
             "unusable_weights": sums_to_one and weighted.weights_are_unusable(log_weight),
             "target_missed": goal is not None and not meets_goal,

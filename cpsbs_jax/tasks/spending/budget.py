@@ -13,8 +13,9 @@ from cpsbs_jax.records.store import OutputOptions, stored_notes
 MAX_BUDGET, MAX_REPEATS = 65_536, 1_000_000
 # The width must not follow the memory at hand, or results would.
 _WIDEST = 256
+_MOST_BY_DEFAULT = 1024
 # A constraint's weights do not sum to 1, so its error can only come from independent runs.
-_CONSTRAINED_RUNS = 4
+LEAST_CONSTRAINED_RUNS = 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,8 +24,20 @@ class BudgetOptions(DecodeOptions, OutputOptions):
         None, int, "Sequences' worth of steps for each input. Chooses k and repeats.", 2, MAX_BUDGET
     )
     repeats: int = option(20, int, "Independent runs for each input.", 1, MAX_REPEATS)
+    corpus_error: float | None = option(
+        None,
+        float,
+        "Spend as little as gives the first metric's corpus mean an interval of ± this. --budget "
+        f"is then the most for one input, {_MOST_BY_DEFAULT:,} by default.",
+        above=0,
+    )
 
-    excludes = {"budget": ("k", "repeats")}  # noqa: RUF012
+    excludes = {"budget": ("k", "repeats"), "corpus_error": ("k", "repeats", "target_error")}  # noqa: RUF012
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.corpus_error is not None and self.budget is None:
+            object.__setattr__(self, "budget", _MOST_BY_DEFAULT)
 
 
 Budgeted = TypeVar("Budgeted", bound=BudgetOptions)
@@ -37,7 +50,7 @@ class Split(NamedTuple):
 
 def split(budget: int, constrained: bool, least_runs: int = 1) -> Split:
     """As few runs as can be: at a low temperature the error falls much faster than width^−½."""
-    least_runs = min(_CONSTRAINED_RUNS if constrained else least_runs, budget)
+    least_runs = min(LEAST_CONSTRAINED_RUNS if constrained else least_runs, budget)
     runs = max(math.ceil(budget / _WIDEST), least_runs)
     return Split(math.ceil(budget / runs), runs)
 

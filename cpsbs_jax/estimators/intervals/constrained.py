@@ -1,0 +1,128 @@
+"""Error bars under a constraint, where a run's weights sum to an estimate of its probability Z."""
+
+import numpy as np
+from scipy import special
+
+from cpsbs_jax.estimators.intervals import single_run
+from cpsbs_jax.estimators.intervals.bounds import Range, found_mass
+from cpsbs_jax.estimators.intervals.error_bars import ROUNDING, ErrorBar
+from cpsbs_jax.estimators.intervals.evidence import (
+    Evidence,
+    Finding,
+    components,
+    finding_of,
+    holding,
+    inside,
+)
+from cpsbs_jax.estimators.intervals.single_run import MISSED_DRAWS, Draws, Spread
+
+# Draws that end with less than this share of what they may stand for say nothing of the error.
+_DIED_OUT = 0.05
+_EXACT = Spread(0.0, 0.0, 0.0)
+
+
+def given_constraint(
+    evidence: Evidence, values: np.ndarray, within: Range | None, plus_log_total: bool = False
+) -> Finding:
+    """E[f | constraint] as Σ weight·f / Σ weight over all runs, which is consistent and biased.
+
+    Its variance and its bias are the jackknife's, over the runs. There must be a survivor.
+    With `plus_log_total`, log Ẑ is added with its own error, which turns −log p into the entropy.
+    """
+    share, runs = special.softmax(evidence.log_weight), len(evidence.log_weight)
+    values = values + evidence.log_mean_total if plus_log_total else values
+    mean = np.tensordot(share, values, 2)
+    pulls = np.einsum("rk,rk...->r...", share, values - mean)
+    by_run = mean + runs * pulls
+    if plus_log_total:
+        by_run += runs * share.sum(axis=1) - 1
+    bounds = evidence.bounds(values, within)
+    if runs < 2 and evidence.is_whole:
+        return finding_of(by_run, [_EXACT] * mean.size, bounds, within)
+    if runs < 2:
+        return Finding(ErrorBar(mean, None, None), by_run, bounds)
+
+    # A heavy run draws the mean toward itself, so its distance from the mean understates its error.
+    others = np.maximum(1 - share.sum(axis=1), 1 / runs)
+    stretch = (1 - 1 / runs) / others
+    shifts = -np.tensordot(1 / others, pulls, 1) - plus_log_total * np.log(stretch).sum()
+    bias = (runs - 1) / runs * shifts
+    draws, overlooked, spreads = _relative_draws(evidence), _overlooked(evidence), []
+    each_one = components(values), by_run.reshape(runs, -1).T, np.ravel(bias)
+    for own, run_values, own_bias in zip(*each_one, strict=True):
+        seen, centre = own[share > 0], run_values.mean()
+        agree = single_run.all_agree(seen) and not plus_log_total
+        variance = 0.0 if agree else (stretch * (run_values - centre)).var(ddof=1) / runs
+        reach = np.full(2, special.stdtrit(runs - 1, 0.975) * np.sqrt(variance))
+        if draws.drawn.any():
+            reach = np.maximum(reach, _by_the_draws(draws, own, within))
+        low, high = within or single_run.assumed_range(seen)
+        shift = overlooked / (1 + overlooked) * np.array([centre - low, high - centre])
+        below, above = np.maximum(reach, shift) + np.maximum([own_bias, -own_bias], 0)
+        spreads.append(Spread(variance, below, above, agree))
+    return finding_of(by_run, spreads, bounds, within)._replace(bias=bias)
+
+
+def _by_the_draws(draws: Draws, values: np.ndarray, within: Range | None) -> np.ndarray:
+    """How far [2] a kind of output that no draw hit could move the mean.
+
+    A few runs that agree prove nothing, and this needs no repeats.
+    """
+    reach = single_run.likely_range(values[draws.weight > 0], within)
+    room = single_run.room_of(draws, values, reach)
+    is_unsettled = single_run.mostly_agree(values[draws.drawn])
+    lean = room if is_unsettled else single_run.lean_of(draws, values)
+    return single_run.score_reach(0.0, draws.typical_weight * lean, room)
+
+
+def of_constraint(evidence: Evidence) -> Finding:
+    """The constraint's probability, as the mean over runs of Σ weight.
+
+    Rare large weights skew it to the right, so the interval reaches up on a logarithmic scale: by
+    Student's factor, by the weight of the draws that may have been missed, and by the skew.
+    """
+    by_run = np.exp(evidence.log_weight).sum(axis=1)
+    runs, mean = len(by_run), by_run.mean()
+    found = found_mass(evidence.log_prob, evidence.identity).sum()
+    ceiling = max(np.exp(evidence.log_total), found, np.finfo(float).tiny)
+    bounds = np.asarray(found), np.asarray(ceiling)
+    if runs < 2 and evidence.is_whole:
+        return finding_of(by_run, [_EXACT], bounds, None)
+    if runs < 2:
+        return Finding(ErrorBar(mean, None, None), by_run, bounds)
+    if mean == 0:
+        return Finding(ErrorBar(mean, bounds[1] / 4, (mean, bounds[1])), by_run, bounds)
+    # Relative to the mean, as the square of a tiny probability would underflow.
+    relative = (by_run / mean).std(ddof=1) / np.sqrt(runs)
+    reach = special.stdtrit(runs - 1, 0.975) * relative + ROUNDING * (1 - np.log(mean))
+    missed = MISSED_DRAWS * _relative_draws(evidence).typical_weight
+    factor = max(np.exp(np.hypot(reach, missed) + relative**2), 1 + _overlooked(evidence))
+    interval = np.asarray(mean * (1 - reach)), np.asarray(mean * factor)
+    if relative <= ROUNDING and not missed:
+        interval = bounds  # runs that kept the same sequences are no proof that none is missing
+    bounds = holding(bounds, mean)
+    bar = ErrorBar(mean, mean * relative, holding(inside(interval, bounds), mean))
+    return Finding(bar, by_run, bounds)
+
+
+def _relative_draws(evidence: Evidence) -> Draws:
+    """With weights over Ẑ."""
+    log_mean = evidence.log_mean_total
+    if evidence.is_distinct:
+        return Draws.of(evidence.log_prob - log_mean, evidence.log_weight - log_mean)
+    return Draws(*np.exp([evidence.log_weight - log_mean] * 2))
+
+
+def _overlooked(evidence: Evidence) -> float:
+    """Over Ẑ: what may have been missed if the draws all but died out, and otherwise 0.
+
+    Then the runs agree only because they keep the same likely sequences. n draws from the dropped
+    mass can all miss a few n-ths of it. For a rare constraint that is far above Ẑ and says nothing,
+    so it counts up to Ẑ.
+    """
+    if evidence.log_total == np.inf:
+        return 0.0
+    draws, dropped = _relative_draws(evidence), max(1 - evidence.found.sum(), ROUNDING)
+    log_missed = np.log(MISSED_DRAWS / draws.weight.size * dropped) + evidence.log_total
+    missed = float(np.exp(min(log_missed - evidence.log_mean_total, 0)))
+    return missed if draws.unseen_mass < _DIED_OUT * missed else 0.0

@@ -1,0 +1,88 @@
+"""Pivotal beams that use only as many slots as a floor on the weight asks for."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cpsbs_jax.strategies.candidates import choose, flatten, pick
+from cpsbs_jax.strategies.pivotal import Pivotal, Sizes
+from cpsbs_jax.types import Choice, Hypotheses, PyTree
+
+# A wanted prefix is kept for sure down to this share of the floor. Below it, it adds no variance
+# that is worth a slot.
+_WANTED_DOWN_TO = 1 / 256
+# A log-size that outweighs all of a beam, whose sizes sum to 1.
+_SURE = 20.0
+# With one place the beam would be a single plain sample, however small the rest of the mass.
+_LEAST_PLACES = 2
+
+
+class Allowance(NamedTuple):
+    """What one run is given."""
+
+    floor: Array | np.ndarray  # ε, or 0 to use all k slots
+    wanted: Array | np.ndarray  # [S, L]: sequences to keep for sure, padded with −1; S may be 0
+
+
+class _State(NamedTuple):
+    allowance: Allowance
+    places: Array  # for the candidates that are not wanted
+
+
+class Thrifty(Pivotal):
+    """Takes each candidate with a chance of about min(1, size/ε), in at most k slots.
+
+    `Pivotal` fills its k slots from the first step, mostly with prefixes that it later drops. Here
+    a prefix gets a slot only at the weight that it will keep, so a peaked input needs few slots.
+    A prefix of a `wanted` sequence, such as a gold answer, is not left to chance. The weights still
+    sum to 1.
+    """
+
+    def init(self, key: Array, allowance: Allowance) -> _State:  # type: ignore[override]
+        return _State(allowance, jnp.int32(_LEAST_PLACES))
+
+    def select(
+        self, key: Array, state: PyTree, hypotheses: Hypotheses, log_probs: Array
+    ) -> tuple[Choice, PyTree]:
+        log_floor = jnp.log(jnp.maximum(state.allowance.floor, 1e-30))
+        log_sizes = flatten(hypotheses.log_weight, log_probs)
+        sure = self._wanted(state.allowance, hypotheses, log_probs)
+        sizes = Sizes.of(log_sizes.at[sure].set(_SURE, mode="drop"), self.k)
+
+        is_sure = sizes.head == _SURE
+        shares = jnp.where(is_sure, 0, jnp.exp(jnp.minimum(sizes.head - log_floor, 0)))
+        asked = jnp.minimum(shares.sum() + jnp.exp(sizes.log_tail - log_floor), self.k)
+        asked = jnp.where(state.allowance.floor > 0, asked, self.k)
+        # Giving a place up again would drop a prefix that has been paid for.
+        places = jnp.maximum(state.places, jnp.ceil(asked - 1e-3).astype(jnp.int32))
+        index, log_least = self.draw(key, sizes, jnp.minimum(places + is_sure.sum(), self.k))
+
+        log_size = pick(hypotheses.log_weight, log_probs, index)
+        log_weight = jnp.where(jnp.isin(index, sure), log_size, jnp.maximum(log_size, log_least))
+        return choose(index, log_probs, log_weight), state._replace(places=places)
+
+    def _wanted(self, allowance: Allowance, beam: Hypotheses, log_probs: Array) -> Array:
+        """The candidates that go on with a wanted sequence, and K·V in place of a missing one."""
+        wanted = jnp.asarray(allowance.wanted)[:, : beam.tokens.shape[1]]
+        (count, length), nowhere = wanted.shape, log_probs.size
+        if not count:
+            return jnp.zeros(0, jnp.int32)
+        tokens, written = beam.tokens[:, :length], jnp.arange(length) < beam.length[:, None]
+        follows = ((tokens == wanted[:, None]) | ~written).all(axis=2)  # [S, K]
+        follows &= (beam.log_prob > -jnp.inf) & (beam.length <= length)
+        parent = jnp.argmax(follows, axis=1).astype(jnp.int32)
+        # A finished sequence has one child, token 0.
+        following = wanted.at[:, beam.step].get(mode="fill", fill_value=-1)
+        token = jnp.where(beam.finished[parent], 0, following)
+        index = parent * log_probs.shape[1] + token
+        log_size = pick(beam.log_weight, log_probs, index)
+        log_least = jnp.log(
+            _WANTED_DOWN_TO * jnp.where(allowance.floor > 0, allowance.floor, 1 / self.k)
+        )
+        is_new = ~jnp.tril(index[:, None] == index, -1).any(axis=1)
+        counts = follows.any(axis=1) & (token >= 0) & is_new & (log_size > log_least)
+        # The likeliest of them get up to half of the slots.
+        best = jnp.argsort(jnp.where(counts, -log_size, jnp.inf))[: self.k // 2]
+        return jnp.where(counts, index, nowhere)[best]
