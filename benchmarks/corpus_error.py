@@ -27,8 +27,8 @@ _TIMED_RUNS = 3
 def run(settings: Settings) -> list[Row]:
     store, rows = Store(settings.folder, "corpus_error"), []
     cases = (
-        (workloads.questions(settings, 200, 20), 0.003),
-        (workloads.solutions(settings, 1), 0.03),
+        (workloads.questions(settings, 200, 16), 0.003),
+        (workloads.solutions(settings, 1), 0.04),
     )
     for work, goal in cases:
         if settings.wants(f"spread {work.name}"):

@@ -96,6 +96,8 @@ class Report(TypedDict, total=False):
     log_inclusion: Array  # of the sequence that `Hindsight` held
     log_ceiling: Array  # under a constraint: a sure upper bound on its log-probability
     log_potential: Array  # [K], under a constraint: each result's log φ
+    least_log_prob: Array  # [K], from a server: `log_prob` is then the most that it can be
+    by_chance: Array  # [K], from a server: the part of each weight that was not sure
     own: dict[str, Array]  # whatever else a strategy reports
 
 

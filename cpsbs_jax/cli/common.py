@@ -98,6 +98,10 @@ class ModelFlags(Checked):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EngineFlags(ModelFlags):
+    server: str | None = option(
+        None, str, "The address of vLLM, SGLang or llama.cpp. --model then names the tokenizer."
+    )
+    served_model: str | None = option(None, str, "The server's name for the model, if it differs.")
     coordinator: str | None = option(None, str, "Several hosts: HOST:PORT of process 0, or auto.")
     num_processes: int | None = option(None, int, "Several hosts: how many processes run.", 1)
     process_id: int | None = option(None, int, "Several hosts: this one's number. 0 writes.", 0)
@@ -107,7 +111,8 @@ class EngineFlags(ModelFlags):
         name = files.required()
         folder = Path.cwd() if name == "-" else Path(name).expanduser().resolve().parent
         self.join()
-        model = self.load(audio_folder=str(folder))
+        served = {"server": self.server, "served_model": self.served_model}
+        model = self.load(audio_folder=str(folder), **served)
         if self.coordinator and model.backend != "flax":
             raise ValueError("--coordinator needs the flax back end")
         return model

@@ -65,9 +65,13 @@ def _forward_model(own: ScorerFlags, samples: str, saved: Saved) -> Model:
     name = own.model or sampled.get("model")
     if name is None:
         raise ValueError(f"--model is required, as no notes beside {samples} name its model")
+    if sampled.get("server") and not own.model:
+        raise ValueError(f"a server drew {samples}, and cannot score; give --model with weights")
     how = {flag: getattr(own, flag) for flag in (*_INHERITED, "revision", "model_shards")}
     inherits = name == sampled.get("model") and "model" not in begun.get("kept_defaults", {})
-    if inherits:
+    if inherits and sampled.get("server"):
+        how |= {flag: sampled[flag] for flag in {"prefix", "chat", "chat_args"} - own.given}
+    elif inherits:
         names = [*set(_INHERITED) - own.given, *_INHERITED_ALONE]
         how |= {flag: sampled[flag] for flag in names if flag in sampled}
         if not own.revision and not Path(name).expanduser().is_dir():

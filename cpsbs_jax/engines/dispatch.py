@@ -10,7 +10,11 @@ from cpsbs_jax.engines.listed import ListedSampler
 from cpsbs_jax.engines.model import Model, Pair
 from cpsbs_jax.engines.options import TargetOptions
 from cpsbs_jax.engines.protocol import PairScorer, Sampler
+from cpsbs_jax.engines.server import refusals
+from cpsbs_jax.engines.server.model import ServerModel
+from cpsbs_jax.engines.server.sampler import ServerSampler, ServerScorer
 from cpsbs_jax.search.steps import PerToken
+from cpsbs_jax.strategies import Pivotal, Trunks
 from cpsbs_jax.types import Strategy
 
 
@@ -18,7 +22,18 @@ def sampler_for(
     inputs: Inputs, strategy: Strategy, runs: int, per_token: PerToken | None = None
 ) -> Sampler:
     """For requests of about `runs` runs. What cannot fit in the memory is refused here."""
-    if any(example.choices for example in inputs.examples):
+    has_choices = any(example.choices for example in inputs.examples)
+    if isinstance(inputs.model, ServerModel):
+        refusals.check(inputs, strategy)
+        if not has_choices:
+            return ServerSampler(inputs, strategy, runs)
+        # Every option is scored, so there is nothing to branch from.
+        strategy = Pivotal(strategy.k) if isinstance(strategy, Trunks) else strategy
+        return ListedSampler(inputs, strategy, ServerScorer)
+    _refuse_for_servers(inputs.options)
+    if isinstance(strategy, Trunks):
+        raise ValueError("the method trunks is for a server")
+    if has_choices:
         return ListedSampler(inputs, strategy, scorer_for)
     if isinstance(inputs.model, FlaxModel):
         return FlaxSampler(inputs, strategy, runs, per_token)
@@ -28,6 +43,9 @@ def sampler_for(
 
 
 def scorer_for(model: Model, pairs: Sequence[Pair], options: TargetOptions) -> PairScorer:
+    if isinstance(model, ServerModel):
+        raise ValueError("scoring a given text needs full logits, which a server does not give")
+    _refuse_for_servers(options)
     if isinstance(model, FlaxModel):
         return FlaxScorer(model, pairs, options)
     from cpsbs_jax.engines.torch.model import TorchModel
@@ -35,3 +53,8 @@ def scorer_for(model: Model, pairs: Sequence[Pair], options: TargetOptions) -> P
 
     assert isinstance(model, TorchModel)
     return TorchScorer(model, pairs, options)
+
+
+def _refuse_for_servers(options: TargetOptions) -> None:
+    if options.concurrency is not None:
+        raise ValueError("concurrency goes with a server")

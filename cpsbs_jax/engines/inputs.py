@@ -33,6 +33,7 @@ class Inputs:
         self.examples = list(map(self._as_read, examples, self.encoded))
         self.warnings = source_warnings(self.model, sources, self.encoded)
         self.model_rows: collections.Counter[int] = collections.Counter()  # decoded, by line
+        self.needs_log_probs = False  # a job says so, if bounds on them would not do
         self.common_target = free_target(self.model, options)
         if options.form:
             constraint = constraint_of(options.form, self.model, options)

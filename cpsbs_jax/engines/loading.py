@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib.util
+import inspect
 import os
 from typing import TYPE_CHECKING, Literal, Unpack
 
@@ -10,6 +11,8 @@ from cpsbs_jax.engines.flax import loading as flax_loading
 from cpsbs_jax.engines.flax.model import FlaxModel
 from cpsbs_jax.engines.input_format import InputFormat, InputFormatKeywords
 from cpsbs_jax.engines.model import INSTALL, Model
+from cpsbs_jax.engines.options import CONCURRENCY, BatchOptions
+from cpsbs_jax.engines.server.model import connect
 from cpsbs_jax.models.checkpoint import Checkpoint
 from cpsbs_jax.models.stored import Unsupported
 from cpsbs_jax.text.lines import check_segment
@@ -39,6 +42,9 @@ def load(
     language: str | None = None,
     source_language: str | None = None,
     model_shards: int = 1,
+    server: str | None = None,
+    served_model: str | None = None,
+    concurrency: int | None = None,
     **input_format: Unpack[InputFormatKeywords],
 ) -> Model:
     """A checkpoint with its tokenizer, for the text-level calls.
@@ -55,6 +61,10 @@ def load(
         language: A speech model's language, or a multilingual model's target tag.
         source_language: A multilingual model's source tag, if it takes one.
         model_shards: Splits a Flax model's weights and cache over this many devices.
+        server: The address of vLLM, SGLang or llama.cpp, to sample from in place of weights.
+            `name` then only gives the tokenizer. A key is read from CPSBS_API_KEY.
+        served_model: The server's name for the model, if that is not `name`.
+        concurrency: The requests in flight, unless a call says otherwise.
         **input_format: `control_tokens="prefix"` lets text such as </s> in the prefix be a control
             token, and `"input"` in the inputs too. `date` is what a chat template prints as the
             date, in ISO form; by default, now. Paths of audio files are relative to
@@ -73,6 +83,20 @@ def load(
     arguments = {"model": os.fspath(name), "chat": chat, "dtype": dtype, "precision": precision}
     arguments |= {"language": language, "source_language": source_language}
     arguments |= {"model_shards": model_shards, "date": input_format.get("date")}
+    if server is not None:
+        _refuse_with_server(arguments | {"backend": backend})
+        arguments = {n: arguments[n] for n in ("model", "chat", "date")}
+        arguments |= {"server": server, "served_model": served_model}
+        in_flight = BatchOptions(concurrency=concurrency).concurrency or CONCURRENCY
+        common: dict = {
+            "prefix": prefix,
+            "chat": chat,
+            "input_format": how,
+            "loaded_with": arguments,
+        }
+        return connect(server, str(name), served_model, checkpoint, concurrency=in_flight, **common)
+    if served_model is not None or concurrency is not None:
+        raise ValueError("served_model and concurrency go with server")
     reason = "backend is transformers"
     if backend != "transformers":
         try:
@@ -159,6 +183,13 @@ def check_model(model: object) -> Model:
         kind = type(model).__name__
         raise ValueError(f"expected a model from `load`, not a {kind}; {USE_FROM_TRANSFORMERS}")
     return model
+
+
+def _refuse_with_server(arguments: dict[str, object]) -> None:
+    defaults = inspect.signature(load).parameters
+    for name in ("dtype", "precision", "backend", "language", "source_language", "model_shards"):
+        if arguments[name] != defaults[name].default:
+            raise ValueError(f"{name} does nothing with a server, which holds the model itself")
 
 
 def _require_extra(reason: str) -> None:

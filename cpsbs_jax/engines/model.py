@@ -18,6 +18,7 @@ from cpsbs_jax.engines.options import MAX_TOKENS
 from cpsbs_jax.models.checkpoint import Checkpoint
 from cpsbs_jax.models.transformer import Prompt
 from cpsbs_jax.strategies.length_model import LengthModel
+from cpsbs_jax.strategies.named import DEFAULT_METHOD
 from cpsbs_jax.text import thoughts
 from cpsbs_jax.text.chat import Message, as_messages
 from cpsbs_jax.text.lines import check_segment
@@ -37,6 +38,8 @@ class Model(abc.ABC):
     """A model with its tokenizer, from `load`, `from_transformers` or `from_flax`."""
 
     backend: ClassVar[str]
+    default_method: ClassVar[str] = DEFAULT_METHOD
+    has_logits: ClassVar[bool] = True  # for every token, at each step
     tokenizer: Tokenizer = dataclasses.field(repr=False)
     prefix: str
     chat: bool

@@ -14,6 +14,7 @@ from cpsbs_jax.targets.constraints import schema
 from cpsbs_jax.targets.target import Potential
 
 DEFAULT_LIMIT, MAX_TOKENS = 256, 32_768
+CONCURRENCY = 32
 CONSTRAINTS = ("regex", "choices", "json_schema", "potential")
 
 
@@ -24,6 +25,9 @@ class BatchOptions(Checked):
     )
     memory_gb: float | None = option(
         None, float, "The memory for each device; by default, 80% of what it has.", above=0
+    )
+    concurrency: int | None = option(
+        None, int, f"With --server: requests in flight; {CONCURRENCY} by default.", 1, 1024
     )
 
 

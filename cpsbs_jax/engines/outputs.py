@@ -35,17 +35,23 @@ class Outputs:
         """The slots that our own limit cut, which might have gone on to any value."""
         return self.cut & (self.cut_rule is None)
 
+    @property
+    def log_mass(self) -> np.ndarray:
+        """log p·φ of each slot. Through a server it can be an upper bound; see `evidence`."""
+        return np.asarray(self.beams.log_prob + self.beams.report.get("log_potential", 0), float)
+
     @functools.cached_property
     def evidence(self) -> Evidence:
         report, identity = self.beams.report, np.zeros(self.valid.shape, np.int64)
         identity[self.valid] = list(map(hash, zip(self.tokens, self.texts, strict=True)))
-        log_mass = np.asarray(self.beams.log_prob + report.get("log_potential", 0), np.float64)
+        log_mass = np.asarray(report.get("least_log_prob", self.log_mass), np.float64)
         ceiling = np.asarray(report["log_ceiling"], float) if "log_ceiling" in report else None
         log_weight = np.asarray(self.beams.log_weight, np.float64)
+        by_chance = np.asarray(report["by_chance"]) if "by_chance" in report else None
         rank = np.zeros(self.valid.shape, np.int64)
         in_order = sorted(range(len(self.tokens)), key=self.tokens.__getitem__)
         rank[self.valid] = np.argsort(in_order)
-        return Evidence(log_mass, log_weight, identity, ceiling, rank)
+        return Evidence(log_mass, log_weight, identity, ceiling, rank, by_chance)
 
     @functools.cached_property
     def tokens(self) -> list[tuple[int, ...]]:

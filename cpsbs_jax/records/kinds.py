@@ -31,11 +31,14 @@ class Hypothesis:
     text: str
     tokens: list[int]  # generated ids, with the end token
     log_prob: float  # under the distribution that was sampled
-    model_log_prob: float  # at temperature 1, untruncated
+    model_log_prob: float | None  # at temperature 1, untruncated; a server may not say
     log_weight: float | None  # the `ht` weight; None for a search
     finished: bool  # False if the length limit cut it
     score: float | None = None  # what a beam search with a corrected score ranks by
     log_potential: float | None = added()  # log φ, under a potential
+    # Through a server. Where the first is set, `log_prob` is only an upper bound.
+    least_log_prob: float | None = added()
+    by_chance: float | None = added()  # the part of the weight that another run might not give it
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,7 +19,8 @@ from cpsbs_jax.estimators.weighted import weights_are_uneven
 from cpsbs_jax.records import plain_samples
 from cpsbs_jax.records.jsonl import Stored, digest_line, each_record, refuse_unfinished
 from cpsbs_jax.records.kinds import Sample
-from cpsbs_jax.strategies.named import METHODS
+from cpsbs_jax.strategies import Trunks
+from cpsbs_jax.strategies.named import METHODS, SERVER_METHOD
 from cpsbs_jax.text.thoughts import opens_thought
 from cpsbs_jax.types import Beams, ErrorBars, Strategy
 
@@ -117,7 +118,7 @@ class Saved:
 def strategy_of(sample: Sample) -> Strategy:
     """One of the kind that drew it, which says what its weights are good for."""
     name = "ancestral" if sample.method == plain_samples.METHOD else sample.method
-    return METHODS.get(name, Strategy)(1)
+    return METHODS.get(name, Trunks if name == SERVER_METHOD else Strategy)(1)
 
 
 def _is_blank(samples: list[Sample]) -> bool:
@@ -186,6 +187,11 @@ class _SavedOutputs(Outputs):
             report["log_ceiling"] = np.full(len(samples), ceiling)
         if samples[0].dropped_mass is not None:
             report["dropped_mass"] = np.array([sample.dropped_mass for sample in samples], float)
+        if any(h.by_chance is not None for h in found):
+            report["by_chance"] = table([h.by_chance or 0 for h in found], 0.0)
+        if any(h.least_log_prob is not None for h in found):
+            lows = [h.log_prob if h.least_log_prob is None else h.least_log_prob for h in found]
+            report["least_log_prob"] = table(lows)
         known = {
             "length": table([len(h.tokens) for h in found], 0),
             "log_prob": table([h.log_prob for h in found]),

@@ -19,7 +19,7 @@ from cpsbs_jax.records.jsonl import NOTES_FORMAT, Record, from_line, notes_of, t
 from cpsbs_jax.records.notes import Notes, require_same, versions
 
 # These change a result only through rounding, so a run may go on under other values.
-_FREE = ("batch_size", "memory_gb", "model_shards")
+_FREE = ("batch_size", "memory_gb", "model_shards", "server", "concurrency")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ from cpsbs_jax.strategies.pivotal import Pivotal
 from cpsbs_jax.strategies.scored_beam import ScoredBeam
 from cpsbs_jax.strategies.stochastic_beam import StochasticBeam
 from cpsbs_jax.strategies.sum_and_sample import SumAndSample
+from cpsbs_jax.strategies.trunks import Trunks
 
 __all__ = [
     "CPSBS",
@@ -23,4 +24,5 @@ __all__ = [
     "ScoredBeam",
     "StochasticBeam",
     "SumAndSample",
+    "Trunks",
 ]

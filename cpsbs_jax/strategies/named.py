@@ -25,7 +25,7 @@ METHODS: dict[str, type[Strategy]] = {
     "diverse_beam": strategies.DiverseBeam,
 }
 
-DEFAULT_METHOD = "pivotal"
+DEFAULT_METHOD, SERVER_METHOD = "pivotal", "trunks"
 
 # The method that takes each option. A length model is no field, as it comes with each request.
 _OWNERS = {"length_model": "beam"} | {
@@ -72,6 +72,8 @@ def build_strategies(methods: Sequence[Method], options: MethodOptions) -> dict[
 def _build(method: Method, k: int, own: dict[str, Any]) -> Strategy:
     if not isinstance(method, str) or ":" in method:
         return _users_own(method, k)
+    if method == SERVER_METHOD:
+        return strategies.Trunks(k)
     if method not in METHODS:
         raise ValueError(f"there is no method {method!r}; choose from {', '.join(METHODS)}")
     if method == "beam" and own:

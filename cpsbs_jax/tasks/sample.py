@@ -16,7 +16,7 @@ from cpsbs_jax.engines.options import DecodeOptions
 from cpsbs_jax.engines.outputs import Outputs
 from cpsbs_jax.engines.protocol import Request
 from cpsbs_jax.estimators.weighted import weights_are_unusable
-from cpsbs_jax.records.kinds import Hypothesis, Sample
+from cpsbs_jax.records.kinds import Hypothesis, Sample, as_figure
 from cpsbs_jax.records.notes import Notes
 from cpsbs_jax.records.store import OutputOptions
 from cpsbs_jax.strategies import ScoredBeam
@@ -55,8 +55,11 @@ class Sampling(Job[Sample]):
     inputs: Inputs
 
     def __init__(self, model: Model, examples: Sequence[Example] | None, options: SampleOptions):
+        model, examples = as_begun(model, examples, options)
+        if "method" not in options.given and options.method == DEFAULT_METHOD:
+            options = dataclasses.replace(options, method=model.default_method)
         self.options, self._strategy = options, build_strategy(options.method, options)
-        self.inputs = Inputs(*as_begun(model, examples, options), options)
+        self.inputs = Inputs(model, examples, options)
         if options.coverage_penalty is not None:
             model.check_coverage()
         self._lengths = _length_model(self.inputs.model, options)
@@ -121,7 +124,10 @@ class Sampling(Job[Sample]):
     def _hypotheses(self, outputs: Outputs) -> list[list[Hypothesis]]:
         """Of each run."""
         beams, scored = outputs.beams, isinstance(self._strategy, ScoredBeam)
+        is_weighted = beams.log_weight is not None
         potential = beams.report["log_potential"] if self.options.potential else None
+        least, by_chance = beams.report.get("least_log_prob"), beams.report.get("by_chance")
+        least = beams.log_prob if least is None else least
         runs: list[list[Hypothesis]] = [[] for _ in outputs.valid]
         places = map(tuple, np.argwhere(outputs.valid).tolist())
         for at, tokens, text in zip(places, outputs.tokens, outputs.texts, strict=True):
@@ -129,11 +135,13 @@ class Sampling(Job[Sample]):
                 text=text,
                 tokens=list(tokens),
                 log_prob=float(beams.log_prob[at]),
-                model_log_prob=float(beams.model_log_prob[at]),
+                model_log_prob=as_figure(float(beams.model_log_prob[at])),
                 log_weight=None if beams.log_weight is None else float(beams.log_weight[at]),
                 finished=bool(beams.finished[at]),
                 score=float(beams.score[at]) if scored else None,
                 log_potential=None if potential is None else float(potential[at]),
+                least_log_prob=float(least[at]) if least[at] < beams.log_prob[at] else None,
+                by_chance=None if by_chance is None or not is_weighted else float(by_chance[at]),
             )
             runs[at[0]].append(hypothesis)
         return runs

@@ -18,17 +18,24 @@ Pair = tuple[np.ndarray, np.ndarray]
 
 
 class Evidence(NamedTuple):
-    """The sequences [R, K] of R independent runs. An empty slot has the log-probability −inf."""
+    """The sequences [R, K] of R independent runs. An empty slot has the log-probability −inf.
+
+    Where a probability is not known exactly, `log_prob` has the least that it can be.
+    """
 
     log_prob: np.ndarray
     log_weight: np.ndarray
     identity: np.ndarray  # equal for equal sequences
     log_ceiling: np.ndarray | None = None  # [R]: under a constraint, bounds on its log-probability
     rank: np.ndarray | None = None  # see `Draws`
+    by_chance: np.ndarray | None = None  # the part of each weight at risk, if that is not w − p
 
     @property
     def draws(self) -> Draws:
-        return Draws.of(self.log_prob, self.log_weight, self.rank)
+        draws = Draws.of(self.log_prob, self.log_weight, self.rank)
+        if self.by_chance is None:
+            return draws
+        return draws._replace(unseen=self.by_chance * (self.by_chance > ROUNDING * draws.weight))
 
     @property
     def constrained(self) -> bool:

@@ -15,7 +15,7 @@ from cpsbs_jax.engines.protocol import Request, Sampler
 from cpsbs_jax.records.kinds import Answers
 from cpsbs_jax.records.notes import Notes
 from cpsbs_jax.records.saved import Saved
-from cpsbs_jax.strategies.named import DEFAULT_METHOD, build_strategy
+from cpsbs_jax.strategies.named import build_strategy
 from cpsbs_jax.tasks.answers.options import AnswersOptions
 from cpsbs_jax.tasks.answers.tally import Tally
 from cpsbs_jax.tasks.job import Job, as_begun
@@ -55,7 +55,7 @@ class Answering(Job[Answers]):
         drawing = options if options.temperature else dataclasses.replace(options, temperature=1)
         inputs = Inputs(model, examples, drawing)
         self._thrift = Thrift(inputs, options, [options.metric])
-        method = DEFAULT_METHOD if options.temperature else "greedy"
+        method = model.default_method if options.temperature else "greedy"
 
         @functools.cache
         def sampler(k: int, runs: int) -> Sampler:

@@ -17,7 +17,7 @@ from cpsbs_jax.estimators.intervals import error_bars
 from cpsbs_jax.records.kinds import Estimate
 from cpsbs_jax.records.notes import Notes
 from cpsbs_jax.records.saved import Saved
-from cpsbs_jax.strategies.named import build_strategies
+from cpsbs_jax.strategies.named import DEFAULT_METHOD, build_strategies
 from cpsbs_jax.tasks.estimate.controls import Controls
 from cpsbs_jax.tasks.estimate.divergence import Divergence
 from cpsbs_jax.tasks.estimate.measuring import Measured, Measuring, Scores
@@ -55,12 +55,17 @@ class Estimating(Job[Estimate]):
         self.warnings = [*self._plan.skipped, *self._origin.warnings]
 
     def _prepare(self, model: Model, examples: Sequence[Example], asked: EstimateOptions) -> Inputs:
+        if "method" not in asked.given and listed(asked.method) == [DEFAULT_METHOD]:
+            asked = dataclasses.replace(asked, method=[model.default_method])
         plan = self._plan = Plan(asked, examples)
         inputs, controls, divergence = Inputs(model, examples, asked), None, None
-        if asked.budget is not None and not plan.constrained:
+        inputs.needs_log_probs = "entropy" in plan.metrics.values()
+        if asked.budget is not None and not plan.constrained and model.has_logits:
             controls = Controls(inputs, plan, asked)
         self.options = options = spent(asked, examples, controls.least_runs if controls else 1)
         if against := options.against:
+            if not (model.has_logits and getattr(against, "has_logits", True)):
+                raise ValueError("kl needs full logits, which a server does not give")
             if isinstance(against, str | os.PathLike):
                 against = load_like(inputs.model, against)
             self._against, divergence = against, Divergence(inputs, against)

@@ -70,7 +70,7 @@ class Scores:
             if metric == "kl" and self._divergence:
                 return self._divergence(example.line, outputs)
             known = {
-                "entropy": -outputs.evidence.log_prob,
+                "entropy": -outputs.log_mass,
                 "length": np.asarray(outputs.beams.length),
             }
             return np.where(outputs.valid, known.get(metric, 1), 0).astype(np.float64)

@@ -19,7 +19,7 @@ from cpsbs_jax.records import plain_samples
 from cpsbs_jax.records.kinds import Sample
 from cpsbs_jax.records.saved import strategy_of
 from cpsbs_jax.strategies import CPSBS
-from cpsbs_jax.strategies.named import DEFAULT_METHOD, build_strategies
+from cpsbs_jax.strategies.named import DEFAULT_METHOD, SERVER_METHOD, build_strategies
 from cpsbs_jax.tasks.estimate.options import ESTIMATORS, EstimateOptions
 
 ADDITIVE_METRICS = ("entropy", "length")
@@ -49,7 +49,8 @@ class Plan:
         self.graders = _graders(self.metrics, options, examples)
         self.text_metrics = self.graders.functions
         self.saved, self._options = saved is not None, options
-        if options.budget is not None and (methods, estimators) != ([DEFAULT_METHOD], ["ht"]):
+        is_default = methods in ([DEFAULT_METHOD], [SERVER_METHOD]) and estimators == ["ht"]
+        if options.budget is not None and not is_default:
             raise ValueError("budget chooses the method and the estimator; leave them out")
         if options.features is not None and (options.budget is None or self.constrained):
             raise ValueError("features needs a budget, and no constraint")

@@ -40,6 +40,9 @@ class Recorder:
         if plan.constrained and not found.any():
             return None
         find = functools.partial(self._finding_of, line, measured, wanted)
+        if (is_bounded := self._is_bounded(measured, wanted.metric)).any():
+            most = np.where(is_bounded, -runs.log_prob, values)
+            return evidence.with_doubt(find, values, is_bounded, (values, most))
         if not measured.in_doubt.any():
             return find(values)
         within = plan.range_of(wanted.metric) or (
@@ -47,6 +50,13 @@ class Recorder:
             values[found].max(axis=0),
         )
         return evidence.with_doubt(find, values, measured.in_doubt, within)
+
+    def _is_bounded(self, measured: Measured, metric: str) -> np.ndarray:
+        """The slots whose entropy a server's figures leave in doubt."""
+        if self.scores.plan.metrics[metric] != "entropy":
+            return np.zeros(1, bool)
+        runs = measured.evidence
+        return (runs.log_weight > -np.inf) & (-runs.log_prob > measured.slots[metric] + 1e-6)
 
     def _finding_of(
         self, line: int, measured: Measured, wanted: Wanted, values: np.ndarray
@@ -97,6 +107,7 @@ class Recorder:
             plan.graders.timed_out(metric, example),
         )
         is_mended = measured.offer.error_bars is ErrorBars.ONLY_BOUNDS
+        unbiased &= not self._is_bounded(measured, metric).any()
         warnings = self._warnings(finding, log_weight, is_mended) | {
             "no_survivor": not survives,
             "hidden_tokens": metric in plan.text_metrics and measured.hides_tokens.any(),

@@ -17,7 +17,9 @@ _STEP = 2 ** (1 / 8)  # between the efforts that are tried
 # The inputs to come are planned for this many standard errors more than their expected variance.
 _CAUTION, _LEAST_VARIATION = 1.5, 0.35
 # After bad luck, the inputs to come keep this much of their share. More effort would be wasted.
-_LEAST_SHARE = 0.25
+_LEAST_SHARE = 0.5
+# A rare outcome adds both variance and excess when it shows. This leaves room for two of them.
+_ROOM = 2
 
 
 class Observed(NamedTuple):
@@ -63,7 +65,7 @@ class Forecast:
         effort = float(LEAST_EFFORT)
         while effort < most:
             variance, excess = self._to_come(effort, _CAUTION)
-            if NORMAL_QUANTILE**2 * variance + max(1.2 * excess - self._excess, 0) <= unspent:
+            if NORMAL_QUANTILE**2 * variance + max(_ROOM * excess - self._excess, 0) <= unspent:
                 break
             effort *= _STEP
         return min(effort, most)

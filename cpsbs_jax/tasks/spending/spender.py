@@ -21,10 +21,10 @@ from cpsbs_jax.tasks.spending.forecast import Forecast, Observed, shares
 
 # Random streams.
 MAIN, PILOT = 0, 8
-_PILOT_INPUTS, _PILOT_EFFORT = 16, 6.0
+_PILOT_INPUTS, _PILOT_EFFORT = 16, 8.0
 # From this effort on, a pilot of an eighth of it says enough of each input to pay for itself.
 _SHARED_FROM, _PILOT_PART = 48, 8
-_LEAST_WIDTH, _SECOND_RUN_FROM = 8, 32
+_LEAST_WIDTH, _SECOND_RUN_FROM = 16, 32
 # A peaked input can use far more effort than it has slots.
 _EFFORT_PER_SLOT = 64
 _SEQUENCES_AT_ONCE = 4096  # their records are written before any more begin

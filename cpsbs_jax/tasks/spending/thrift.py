@@ -24,7 +24,7 @@ class Thrift:
     def __init__(self, inputs: Inputs, options: BudgetOptions, metrics: Iterable[object]):
         is_free = options.budget is not None and not options.constrains(inputs.examples)
         is_whole_text = getattr(options, "extract", None) is None
-        is_wide = options.k >= _LEAST_WIDTH
+        is_wide = options.k >= _LEAST_WIDTH and inputs.model.has_logits
         has_golds = any(example.golds for example in inputs.examples)
         self._inputs = inputs
         self._keeps_golds = is_wide and is_whole_text and has_golds and "exact_match" in metrics

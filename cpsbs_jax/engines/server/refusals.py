@@ -1,0 +1,45 @@
+"""What a server cannot do, as it gives no full logits."""
+
+from typing import cast
+
+from cpsbs_jax.common.checked import listed
+from cpsbs_jax.engines.inputs import Inputs
+from cpsbs_jax.engines.options import TargetOptions
+from cpsbs_jax.engines.server.model import ServerModel
+from cpsbs_jax.strategies import Ancestral, BeamSearch, Trunks
+from cpsbs_jax.types import Strategy
+
+_TRUNCATIONS = ("top_k", "top_p", "min_p")
+_NEED_LOGITS = ("regex", "choices", "json_schema", "potential", "epsilon", "features")
+
+
+def check(inputs: Inputs, strategy: Strategy) -> None:
+    model, options = cast(ServerModel, inputs.model), inputs.options
+    for name in (name for name in _NEED_LOGITS if getattr(options, name, None) is not None):
+        raise ValueError(f"{name} needs full logits, which a server does not give")
+    if any(example.form for example in inputs.examples):
+        raise ValueError("a row's constraint needs full logits, which a server does not give")
+    if set(map(str, listed(getattr(options, "estimator", ())))) - {"ht", "normalized"}:
+        raise ValueError("through a server, the estimator is ht or normalized")
+    is_greedy = type(strategy) is BeamSearch and strategy.k == 1
+    if type(strategy) not in (Trunks, Ancestral) and not is_greedy:
+        raise ValueError("through a server, leave method out, or give ancestral or greedy")
+    if options.memory_gb is not None:
+        raise ValueError("memory_gb does nothing with a server; see concurrency")
+    if any(each.choices for each in inputs.examples) and not getattr(options, "letters", False):
+        raise ValueError("through a server, multiple choice needs letters")
+    given = [name for name in _TRUNCATIONS if getattr(options, name) is not None]
+    if len(given) > 1 and not model.dialect.combines_truncations:
+        raise ValueError(
+            f"{model.dialect.name} has its own order for {' and '.join(given)}; give one"
+        )
+
+
+def check_for_letters(model: ServerModel, options: TargetOptions) -> None:
+    for name in (name for name in _TRUNCATIONS if getattr(options, name) is not None):
+        raise ValueError(f"through a server, multiple choice does not go with {name}")
+    if options.temperature != 1 and not (model.reporting and model.reporting.tempered):
+        raise ValueError(
+            "this server lists its figures before the temperature, so multiple choice needs "
+            "temperature 1; or start vLLM with --logprobs-mode processed_logprobs"
+        )
