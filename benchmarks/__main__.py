@@ -30,6 +30,7 @@ BENCHMARKS = {
     "h100": h100.run,
     "shared_start": lengths.shared_start,
     "generous_limit": lengths.generous_limit,
+    "processors": lengths.processors,
     "options": tables.options,
     "saved_rows": tables.saved_rows,
     "selection": parts.selection,

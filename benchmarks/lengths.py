@@ -1,4 +1,4 @@
-"""Whether time follows the work: a start that prompts share, and a limit that no output reaches."""
+"""Whether time follows the work: a shared start, a limit that no output reaches, processors."""
 
 import functools
 import warnings
@@ -6,8 +6,9 @@ import warnings
 import numpy as np
 
 import cpsbs_jax
-from benchmarks.measuring import Row, fastest, in_fresh_process
+from benchmarks.measuring import Row, fastest, in_fresh_process, timed
 from benchmarks.settings import Settings
+from benchmarks.systems import without_end_token
 from benchmarks.workloads import FLAN, SMOL
 from cpsbs_jax.common import hardware
 
@@ -30,6 +31,29 @@ def shared_start(settings: Settings) -> list[Row]:
     return [
         {"tokens shared": shared, "seconds": own, "over none": own / seconds[0]}
         for shared, own in seconds.items()
+    ]
+
+
+def processors(settings: Settings) -> list[Row]:
+    """A step at K = 10 with the four built-in processors, and with none. No output ends early."""
+    warnings.simplefilter("ignore", UserWarning)
+    model, sources = without_end_token(cpsbs_jax.load(settings.model)), settings.sentences(8)
+    four = {
+        "min_new_tokens": 8,
+        "no_repeat_ngram_size": 3,
+        "repetition_penalty": 1.2,
+        "min_p": 1e-4,
+    }
+    sample = functools.partial(
+        cpsbs_jax.sample, model, sources, k=10, max_new_tokens=settings.steps
+    )
+    calls = {"none": sample, "four": functools.partial(sample, **four)}  # type: ignore[arg-type]
+    # In turns, so that a change in the machine's speed falls on both. The first turn compiles.
+    turns = [[timed(call)[0] for call in calls.values()] for _ in range(5)]
+    steps = np.min(turns, axis=0) * 1000 / len(sources) / settings.steps
+    return [
+        {"processors": name, "ms a step": own, "over none": own / steps[0]}
+        for name, own in zip(calls, steps.tolist(), strict=True)
     ]
 
 

@@ -1,7 +1,7 @@
 """Distinct samples, unbiased estimates and better outputs from sequence models.
 
-The public names are these, and those that `cps`, `steps`, `strategies`, `estimators`, `models` and
-`training` list. Everything else may change.
+The public names are these, and those that `cps`, `steps`, `strategies`, `processors`, `estimators`,
+`models` and `training` list. Everything else may change.
 """
 
 import importlib.util

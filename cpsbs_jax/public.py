@@ -38,6 +38,7 @@ from cpsbs_jax.records.results import Results as Results
 from cpsbs_jax.search.loop import decode as decode
 from cpsbs_jax.search.scoring import sequence_log_probs as sequence_log_probs
 from cpsbs_jax.strategies.length_model import LengthModel as LengthModel
+from cpsbs_jax.targets import processors as processors
 from cpsbs_jax.targets.target import Target as Target
 from cpsbs_jax.tasks.rescore import Scorer as Scorer
 from cpsbs_jax.types import Beams as Beams

@@ -57,6 +57,7 @@ def init(
     target: Target | None = None,
     per_token: PerToken | None = None,
     given: PyTree = None,
+    context: Array | None = None,
 ) -> State:
     """Starts a run, with the empty prefix in slot 0.
 
@@ -69,9 +70,11 @@ def init(
         per_token: `(log_probs[V], None) -> [V] or [V, D]`. Asks for the stepwise estimate of
             E[Σ_t per_token(y_t)]. Its shape is known only after the first step.
         given: For a strategy whose `init` takes a second argument.
+        context: [S], as for `decode`.
     """
     rules = Rules(strategy, target or Target(), tuple(map(int, eos_ids)), max_new_tokens, per_token)
     rules.check()
+    given = given if context is None else steps.WithContext(jnp.asarray(context, jnp.int32), given)
     stepwise = None if per_token is None else jnp.float32(0)
     return State(rules, steps.init(rules, key, given, stepwise=stepwise))
 

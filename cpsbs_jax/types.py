@@ -92,6 +92,9 @@ class Report(TypedDict, total=False):
     """Figures about a run, each there only where it applies."""
 
     model_rows: Array  # the prefixes for which a next token was decoded, over all steps
+    lost_mass: Array  # the weight of prefixes with no possible token, which the results lack
+    target: Any  # the `Target` that gave the tokens their probabilities, for the losses
+    context: Array  # [S]: as given to `decode`
     dropped_mass: Array  # under keep_mass: an estimate of the probability that was left out
     log_inclusion: Array  # of the sequence that `Hindsight` held
     log_ceiling: Array  # under a constraint: a sure upper bound on its log-probability
@@ -159,6 +162,18 @@ class Beams(NamedTuple):
     failed: Array  # the model or the draw gave NaN, and the run's other fields are void
     stepwise: Array | None  # the stepwise estimate of `per_token`, if one was given
     report: Report
+
+    @property
+    def log_inclusion(self) -> Array:
+        """log π [K] = log p − log weight: the chance of each result, as its weight accounts for it.
+
+        It is the product of the steps' inclusion probabilities along the way that this run took,
+        and 0 for a sequence that was sure to be kept. It is −inf in an empty slot.
+        """
+        if self.log_weight is None:
+            raise ValueError("a search has no inclusion probabilities; use a sampler")
+        log_mass = self.log_prob + self.report.get("log_potential", 0)
+        return jnp.where(self.valid, log_mass - self.log_weight, -jnp.inf)
 
     def with_width(self, width: int) -> "Beams":
         """The same with `tokens` [..., width]: cut there, or padded with zeros."""

@@ -8,22 +8,22 @@ import importlib
 import sys
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from types import ModuleType
 
 from cpsbs_jax.cli import flags, process, terminal
 from cpsbs_jax.common import storage
+from cpsbs_jax.common.plugins import source_digest
 from experiments.folder import Folder
 from experiments.lab import Lab
 from experiments.settings import Places, Settings
-
-ON_TEXT = ("rmse", "diversity", "timing", "search", "mbr", "mbr_settings", "finetune")
-SYNTHETIC = ("inclusion", "coverage", "gradients", "learning", "soft_beam")
+from experiments.usage import ON_TEXT, SYNTHETIC, refuse_unused, unused
 
 
 def launch(arguments: Sequence[str]) -> None:
     if flags.wants_help(arguments):
         print("usage: python -m experiments --flagfile=configs/NAME.flags [flags]\n")
-        print(f"Experiments: {', '.join(ON_TEXT + SYNTHETIC)}\n")
+        print(f"Experiments: {', '.join(ON_TEXT | SYNTHETIC)}\n")
         print(flags.describe(flags.fields_of([Settings, Places])))
         return
     settings, places = flags.parse([Settings, Places], arguments)
@@ -31,6 +31,8 @@ def launch(arguments: Sequence[str]) -> None:
         raise ValueError("--output is required")
     folder = Folder(places.output)
     if not places.redraw:
+        _experiment(settings.experiment)
+        refuse_unused(settings, places)
         _run(Lab(settings, places), folder)
     figure = _experiment(folder.settings["experiment"]).draw(folder.read_summary())
     figure.savefig(folder.path / "figure.png", dpi=110)
@@ -38,13 +40,14 @@ def launch(arguments: Sequence[str]) -> None:
 
 
 def _experiment(name: str | None) -> ModuleType:
-    if name not in ON_TEXT + SYNTHETIC:
-        raise ValueError(f"--experiment must be one of {', '.join(ON_TEXT + SYNTHETIC)}")
+    if name not in ON_TEXT | SYNTHETIC:
+        raise ValueError(f"--experiment must be one of {', '.join(ON_TEXT | SYNTHETIC)}")
     return importlib.import_module(f"experiments.{name}")
 
 
 def _run(lab: Lab, folder: Folder) -> None:
-    experiment, settings = _experiment(lab.settings.experiment), lab.settings.values()
+    experiment, idle = _experiment(lab.settings.experiment), unused(lab.settings)
+    settings = {name: own for name, own in lab.settings.values().items() if name not in idle}
     cells = experiment.cells(lab.settings)
     if not cells:
         raise ValueError("there is nothing to run; give --methods or --losses")
@@ -53,7 +56,9 @@ def _run(lab: Lab, folder: Folder) -> None:
         data = lab.data_notes
         settings["data_sha256"] = storage.digest(lab.rows)
         settings["revision"] = lab.model.fingerprint
-    records = folder.begin(settings, data)
+        if not Path(lab.settings.model).exists() and (code := source_digest([lab.settings.model])):
+            settings["model_sha256"] = code
+    records = folder.begin(settings, data, idle)
     with terminal.progress(len(cells), len(records), "cell") as bar, warnings.catch_warnings():
         # The library warns of poor estimators, and to measure them is the point here.
         warnings.filterwarnings("ignore", category=UserWarning, module="experiments")

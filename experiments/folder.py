@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +28,14 @@ class Folder:
     def settings(self) -> dict[str, Any]:
         return storage.read_notes(self.path / "run.json", FORMAT)["settings"]
 
-    def begin(self, settings: dict[str, Any], data: Row | None) -> list[Row]:
+    def begin(
+        self, settings: dict[str, Any], data: Row | None, unused: Collection[str]
+    ) -> list[Row]:
         """The records so far. Refuses a folder that holds another run, or anything else."""
         settings = {name: value for name, value in settings.items() if name not in DATA_FLAGS}
         records = self.path / "records.jsonl"
         if (self.path / "run.json").exists():
-            require_same(self.settings, settings, self.path, free=DATA_FLAGS)
+            require_same(self.settings, settings, self.path, free=[*DATA_FLAGS, *unused])
         elif any(self.path.glob("[!.]*")):
             raise ValueError(f"{self.path} holds other files; give a new folder")
         else:

@@ -1,5 +1,6 @@
 """The model and the sentences of a run, and the library's calls on them."""
 
+import dataclasses
 import functools
 import tempfile
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from sacrebleu import DATASETS, utils
 
 import cpsbs_jax
+from cpsbs_jax.common.plugins import import_function
 from cpsbs_jax.engines.model import Model
 from cpsbs_jax.records.kinds import Estimate, Sample
 from cpsbs_jax.strategies.named import METHODS
@@ -35,6 +37,8 @@ class Lab:
 
     @functools.cached_property
     def model(self) -> Model:
+        if ":" in self.settings.model and not Path(self.settings.model).exists():
+            return _users_model(self.settings.model, self.settings.prefix)
         if self.settings.model != "tiny":
             return cpsbs_jax.load(self.settings.model, prefix=self.settings.prefix)
         self._scratch = tempfile.TemporaryDirectory()
@@ -116,6 +120,17 @@ class Lab:
             advice = "give your own files as --input and --references"
             raise ValueError(f"sacrebleu cannot download {name[0]} ({error}); {advice}") from None
         return read_parallel(paths)
+
+
+def _users_model(name: str, prefix: str | None) -> Model:
+    model = import_function(name)()
+    if isinstance(model, tuple) and len(model) == 3:
+        model = cpsbs_jax.from_flax(*model)
+    if not isinstance(model, Model):
+        raise ValueError(
+            f"{name} must return a model from `from_flax`; got a {type(model).__name__}"
+        )
+    return model if prefix is None else dataclasses.replace(model, prefix=prefix)
 
 
 def _line_numbers(settings: Settings, count: int) -> list[int]:

@@ -21,10 +21,14 @@ class Places(Checked):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings(Checked):
-    """What is measured. Each experiment reads the flags that apply to it."""
+    """What is measured. `experiments/usage.py` says which flags each experiment takes."""
 
     experiment: str | None = option(None, str, "Which experiment to run.")
-    model: str = option(DEFAULT_MODEL, str, "A hub name, a folder, or `tiny` for random weights.")
+    model: str = option(
+        DEFAULT_MODEL,
+        str,
+        "A hub name, a folder, `tiny` for random weights, or your own as module:function.",
+    )
     prefix: str | None = option(None, str, "Text put before each source.")
     test_set: str = option("wmt14", str, "sacrebleu's name for a test set.")
     language_pair: str = option("en-fr", str, "Its language pair.")
@@ -39,7 +43,7 @@ class Settings(Checked):
     reference_k: int = option(100, int, "rmse: the width of the reference run.", 1)
     reference_repeats: int = option(4, int, "rmse: its repeats.", 2)
     hindsight_max_k: int = option(0, int, "rmse: the largest k of the hindsight estimator.", 0)
-    inclusion_runs: Sequence[int] = option(("2",), list, "M; rmse uses the first.")
+    inclusion_runs: Sequence[int] = option(("2",), list, "inclusion, rmse: M.")
     penalties: Sequence[float] = option(("0.5",), list, "diversity: those of diverse_beam.")
     trials: int = option(1000, int, "Experiments on enumerable models: trials of a setting.", 2)
     losses: Sequence[str] = option((), list, "learning, finetune: the losses.")

@@ -163,7 +163,7 @@ def test_a_nan_is_reported(place):
     with pytest.raises(ValueError, match="NaN"):
         cps.sample(jax.random.key(0), weights, 2)
     traced = jax.jit(cps.sample, static_argnums=2)(jax.random.key(0), weights, 2)
-    assert traced.tolist() == [-2, -2]
+    assert traced.tolist() == [cps.NO_SAMPLE] * 2 and jnp.isnan(jnp.take(jnp.ones(3), traced)).all()
     assert np.isnan(cps.inclusion_probs(weights, 2)).all()
 
 

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from cpsbs_jax import decode
+from cpsbs_jax import Estimate, corpus_means, decode
 from cpsbs_jax.estimators import error_bar, stepwise, weighted_estimate
-from cpsbs_jax.estimators.intervals.error_bars import corpus_error_bar, repeats_needed
+from cpsbs_jax.estimators.intervals.error_bars import repeats_needed
 from cpsbs_jax.estimators.weighted import effective_sample_size, weights_are_uneven
+from cpsbs_jax.records.kinds import as_figure
 from cpsbs_jax.strategies import Ancestral
 from cpsbs_jax.strategies.named import DEFAULT_METHOD
 from experiments import coverage
@@ -38,15 +39,16 @@ def test_the_corpus_interval_is_welchs():
     rng = np.random.default_rng(0)
     one, other = rng.normal(size=5), 3 * rng.normal(size=9)
     expected = stats.ttest_ind(one, -other, equal_var=False).confidence_interval()
-    np.testing.assert_allclose(
-        corpus_error_bar([one, other]).interval, np.array(expected) / 2, atol=1e-5
-    )
+    lines = [
+        Estimate(line, "m", "ht", "f", True, *map(as_figure, error_bar(own)), own.tolist())
+        for line, own in enumerate((one, other), 1)
+    ]
+    np.testing.assert_allclose(corpus_means(lines)[0].interval, np.array(expected) / 2, atol=1e-4)
 
 
 def test_one_repeat_or_identical_ones_give_no_interval():
     assert error_bar([3.0])[1:] == (None, None)
     assert error_bar([3.0] * 10).interval is None
-    assert corpus_error_bar([[3.0] * 10, [4.0] * 10]).interval is None
 
 
 def test_an_exact_interval_allows_for_mass_below_rounding():

@@ -15,6 +15,7 @@ from experiments.lab import Lab
 from experiments.mbr_settings import WIDTH
 from experiments.settings import Places, Settings
 from experiments.tables import where
+from experiments.usage import refuse_unused, unused
 from tests.support import ROOT, records
 
 SMOKE = sorted(path.stem for path in ROOT.glob("configs/*smoke*.flags"))
@@ -87,6 +88,27 @@ def test_a_runs_notes_name_the_data_that_it_read(tmp_path):
     assert "wmt14" not in notes
 
 
+@pytest.mark.parametrize(
+    ("name", "flag", "cause"),
+    [
+        ("inclusion_smoke", "--model=no-such-model", "does not use --model"),
+        ("inclusion_smoke", "--input=src", "does not use --input"),
+        ("coverage_smoke", "--ks=2,3", "one value of --ks"),
+        ("rmse_smoke", "--losses=likelihood", "does not use --losses"),
+    ],
+)
+def test_a_flag_that_an_experiment_does_not_use_is_refused(name, flag, cause, tmp_path):
+    with pytest.raises(ValueError, match=cause):
+        launch([config(name), flag, f"--output={tmp_path}/run"])
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.flags")), ids=lambda path: path.stem)
+def test_a_config_names_only_flags_that_its_experiment_uses(path):
+    settings, places = flags.parse([Settings, Places], [config(path.stem)])
+    refuse_unused(settings, places)
+    assert not settings.given & unused(settings)
+
+
 def test_the_example_flags_choose_what_the_experiment_measures(cpsbs, tiny_folder):
     Path("src").write_text("a b c\nd e f g\n")
     Path("ref").write_text("b c d\ne f g h\n")
@@ -108,7 +130,8 @@ def test_each_committed_figure_comes_from_its_config_and_summary(name, tmp_path)
     for field, value in settings.values().items():
         value = list(value) if isinstance(value, tuple) else value
         # A setting that a run predates was off.
-        assert field in DATA_FLAGS or folder.settings.get(field, value and "absent") == value
+        is_free = field in {*DATA_FLAGS, *unused(settings)}
+        assert is_free or folder.settings.get(field, value and "absent") == value
 
     def redrawn():
         (folder.path / "figure.png").unlink()

@@ -129,8 +129,8 @@ def test_each_component_of_a_vector_is_treated_as_a_scalar(tiny_model):
         tiny_model, ["a b c"], metric=[length, both], k=3, max_new_tokens=4
     )
     for record in (vector, *cpsbs_jax.corpus_means([vector])):
-        assert record.interval == [[pytest.approx(end), None] for end in alone.interval]
-        assert "no_spread" in record.warnings
+        (low, other_low), (high, other_high) = record.interval
+        assert [low, high] == pytest.approx(alone.interval) and other_low < other_high
 
 
 def test_a_vector_whose_length_changes_fails_at_that_line(cpsbs, small):

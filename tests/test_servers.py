@@ -78,7 +78,7 @@ def test_every_command_gives_the_same_records_when_one_request_in_five_fails(cps
     for failing in (0, 5):
         with serving(Mock(TOY, failing=failing)) as url:
             for name, *own in commands:
-                succeed(cpsbs, name, *own, *flags(tokenizer, url), f"--output={name}{failing}")
+                succeed(cpsbs, name, *own, *flags(tokenizer, url), output=f"{name}{failing}")
     for name, *_ in commands:
         assert records(f"{name}5") == records(f"{name}0") and len(records(f"{name}0")) == 4
     assert notes("sample0")["model_rows"] > 12
@@ -139,7 +139,7 @@ def test_the_key_is_sent_and_never_shown(cpsbs, tokenizer, monkeypatch):
         message = refusal(cpsbs, "sample", *flags(tokenizer, url))
         assert "401: Unauthorized" in message and KEY not in message
         monkeypatch.setenv(client.KEY_VARIABLE, KEY + "\n")
-        succeed(cpsbs, "sample", *flags(tokenizer, url), "--output=out")
+        succeed(cpsbs, "sample", *flags(tokenizer, url))
     assert KEY not in Path("out").read_text() + Path("out.run.json").read_text()
 
 
@@ -158,7 +158,7 @@ def test_a_run_that_loses_its_server_keeps_its_records_and_goes_on(cpsbs, tokeni
     assert len(records("out")) == 3
     with serving(Mock(TOY)) as url:
         for name in ("out", "whole"):
-            succeed(cpsbs, "sample", *flags(tokenizer, url), *own, f"--output={name}")
+            succeed(cpsbs, "sample", *flags(tokenizer, url), *own, output=name)
     assert records("out") == records("whole")
 
 

@@ -100,11 +100,9 @@ def test_no_draw_of_the_pilot_is_in_the_estimate(tiny_model):
 
 
 def test_identical_draws_are_not_presented_as_certainty(tiny_model):
-    with pytest.warns(UserWarning, match="no proof that it is exact"):
-        (record,) = cpsbs_jax.estimate(
-            tiny_model, ["a b c"], method="ancestral", temperature=0.001, repeats=10, **SHORT
-        )
-    assert record.interval is None and record.warnings == ["no_spread"]
+    options = {"method": "ancestral", "temperature": 0.3, "repeats": 10} | SHORT
+    (record,) = cpsbs_jax.estimate(tiny_model, ["a b c"], ["z"], metric="exact_match", **options)
+    assert set(record.values) == {0} and record.interval[0] == 0 < record.interval[1]
 
 
 def test_a_line_depends_on_its_number_and_not_on_its_batch(tiny_model):

@@ -53,7 +53,7 @@ def test_a_top_k_applies_although_it_is_transformers_default():
         ({"stopping_criteria": [transformers.EosTokenCriteria(5)]}, "EosTokenCriteria"),
         ({"streamer": transformers.TextStreamer(None, skip_prompt=True)}, "streamer"),
         ({"num_return_sequences": 2, "do_sample": True}, r"custom_generate\(k=2\)"),
-        ({"repetition_penalty": 2.0}, "repetition_penalty"),
+        ({"typical_p": 0.5}, "typical_p"),
         ({"prefix_allowed_tokens_fn": lambda *_: [3]}, "prefix_allowed_tokens_fn"),
     ],
 )

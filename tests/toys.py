@@ -10,6 +10,7 @@ import numpy as np
 from cpsbs_jax import Target, decode, strategies
 from cpsbs_jax.estimators import stepwise
 from cpsbs_jax.models import ToyDecoder
+from cpsbs_jax.search.chunks import take
 
 K, RUNS, BLOCK = 3, 20_000, 1000
 TOY = ToyDecoder(vocabulary=4, depth=3)
@@ -106,7 +107,7 @@ def run(
     inputs, blocks = jnp.zeros((1, params.shape[-1])), []
     for start in range(0, runs, BLOCK):
         own = np.s_[:, start : start + BLOCK]
-        more = {} if given is None else {"given": given[own]}
+        more = {} if given is None else {"given": take(given, own)}
         blocks.append(engine(decoder, params, inputs, keys[own], strategy, **options, **more))
     return jax.tree.map(lambda *leaves: np.concatenate(leaves, axis=1)[0], *blocks)
 

@@ -9,17 +9,20 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from cpsbs_jax.cps import design as designs
+from cpsbs_jax.cps import precise
 from cpsbs_jax.cps.draw import FAILED, draw
 from cpsbs_jax.cps.table import log_table
 
 MAX_K = 1024
+NO_SAMPLE = 2**31 - 1
 
 jit_with_static_k = functools.partial(jax.jit, static_argnames="k")
 
 
 def checked(values: ArrayLike, k: int) -> Array:
-    """`values` as a float32 vector, once it and k are known to make sense."""
-    vector = jnp.asarray(values, jnp.float32)
+    """`values` as a vector of float32, or of float64 if they are, once they and k make sense."""
+    vector = jnp.asarray(values)
+    vector = vector if vector.dtype == jnp.float64 else vector.astype(jnp.float32)
     if vector.ndim != 1 or vector.size == 0:
         raise ValueError(f"expected a non-empty vector, got shape {vector.shape}; vmap a batch")
     if not isinstance(k, numbers.Integral) or not 0 <= k <= MAX_K:
@@ -53,11 +56,18 @@ def log_inclusion_probs(log_weights: ArrayLike, k: int) -> Array:
 def sample(key: Array, log_weights: ArrayLike, k: int) -> Array:
     """k distinct indices, a set with probability ∏w / Z; −1 fills in when fewer are possible.
 
-    A NaN weight raises ValueError or, under a transformation, makes every index −2.
+    A NaN weight raises ValueError. Under a transformation it makes every index `NO_SAMPLE`, which
+    is past the end of any array, so that `jnp.take` gives NaN.
+
+    Example:
+        >>> experts = cps.sample(jax.random.key(0), router_logits, k=2)
     """
-    index = _sample(key, checked(log_weights, k), k)
-    if not isinstance(index, jax.core.Tracer) and (index == FAILED).any():
-        raise ValueError("no set could be drawn: the log-weights hold a NaN")
+    return or_raise(_sample(key, checked(log_weights, k), k), "the log-weights hold a NaN")
+
+
+def or_raise(index: Array, cause: str) -> Array:
+    if not isinstance(index, jax.core.Tracer) and (index == NO_SAMPLE).any():
+        raise ValueError(f"no set could be drawn: {cause}")
     return index
 
 
@@ -70,7 +80,9 @@ def set_log_prob(log_weights: ArrayLike, indices: ArrayLike) -> Array:
 @jax.jit
 def _set_log_prob(log_weights: Array, index: Array) -> Array:
     if index.size == 0:
-        return jnp.float32(0)
+        return jnp.zeros((), log_weights.dtype)
+    if log_weights.dtype == jnp.float64:
+        return _spread_nan(log_weights, precise.set_log_prob(log_weights, index))
     # On the tilted coins no term is large, whatever the weights' common offset.
     design = designs.build(log_weights, index.size)
     taken = index >= 0
@@ -87,7 +99,10 @@ def _set_log_prob(log_weights: Array, index: Array) -> Array:
 @jit_with_static_k
 def _log_partition(log_weights: Array, k: int) -> Array:
     if k == 0:
-        return jnp.float32(0)
+        return jnp.zeros((), log_weights.dtype)
+    if log_weights.dtype == jnp.float64:
+        capped = jnp.minimum(log_weights, designs.HUGE)
+        return _spread_nan(log_weights, precise.log_partition(capped, k))
     return _spread_nan(log_weights, designs.build(log_weights, k).log_partition)
 
 
@@ -95,6 +110,8 @@ def _log_partition(log_weights: Array, k: int) -> Array:
 def _log_inclusion(log_weights: Array, k: int) -> Array:
     if k == 0:
         return jnp.full_like(log_weights, -jnp.inf)
+    if log_weights.dtype == jnp.float64:
+        return _spread_nan(log_weights, precise.log_inclusion(log_weights, k))
     design = designs.build(log_weights, k)
     size = min(log_weights.size, design.head_index.size)
     log_inclusion = designs.tail_log_inclusion(design, design.tilted(log_weights))
@@ -106,7 +123,10 @@ def _log_inclusion(log_weights: Array, k: int) -> Array:
 def _sample(key: Array, log_weights: Array, k: int) -> Array:
     if k == 0:
         return jnp.zeros(0, jnp.int32)
-    return jnp.where(jnp.isnan(log_weights).any(), FAILED, draw(key, designs.build(log_weights, k)))
+    if log_weights.dtype == jnp.float64:
+        log_weights = precise.centred(log_weights, k).astype(jnp.float32)
+    index = draw(key, designs.build(log_weights, k))
+    return jnp.where(jnp.isnan(log_weights).any() | (index == FAILED), NO_SAMPLE, index)
 
 
 def _spread_nan(log_weights: Array, result: Array) -> Array:

@@ -1,8 +1,9 @@
 """What the engines that hold their model share: requests of any size, in batches of few shapes."""
 
 import abc
+import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,8 +14,9 @@ from cpsbs_jax.engines.inputs import Inputs
 from cpsbs_jax.engines.memory import Batch
 from cpsbs_jax.engines.outputs import Outputs
 from cpsbs_jax.engines.protocol import Request, windows_of
+from cpsbs_jax.engines.target import context_size, contexts
 from cpsbs_jax.search.chunks import take
-from cpsbs_jax.search.steps import PerToken, Rules
+from cpsbs_jax.search.steps import PerToken, Rules, WithContext
 from cpsbs_jax.types import Beams, PyTree, Strategy
 
 # A line's runs are fetched in pieces of about this many tokens, so that memory does not grow.
@@ -71,6 +73,8 @@ class BatchedSampler(abc.ABC):
     def draw(self, requests: Sequence[Request], stream: int = 0) -> dict[int, Outputs]:
         programs.make_room()
         requests = [request for request in requests if self.encoded[request.line - 1]]
+        if self.inputs.common_target.reads_context:
+            requests = list(map(self._with_context, requests))
         found: dict[int, dict[int, Beams]] = {request.line: {} for request in requests}
         width = 0
         for part, beams in self._under_each_target(requests, stream):
@@ -86,6 +90,15 @@ class BatchedSampler(abc.ABC):
             line: Outputs(self.inputs.model, self.options, _joined(parts, width), self.strategy)
             for line, parts in found.items()
         }
+
+    @functools.cached_property
+    def _context_size(self) -> int:
+        return context_size(self.inputs.model, self.encoded)
+
+    def _with_context(self, request: Request) -> Request:
+        one = contexts(self.inputs.model, [self.encoded[request.line - 1]], self._context_size)
+        context: Any = np.repeat(one, request.runs, axis=0)
+        return request._replace(given=WithContext(context, request.given))
 
     def _under_each_target(
         self, requests: Sequence[Request], stream: int

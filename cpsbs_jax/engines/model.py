@@ -125,6 +125,10 @@ class Model(abc.ABC):
         """What the checkpoint puts before every output. It is conditioning, and in no record."""
         return []
 
+    def before_output(self, source: Encoded) -> list[int]:
+        """The tokens that an output follows: the prompt's, or those that start a decoder."""
+        return (as_ids(source) or []) if self.continues_prompt else []
+
     def text(self, tokens: Sequence[int]) -> str:
         """The text of generated ids, up to the first end token."""
         ids = np.asarray(tokens).tolist()

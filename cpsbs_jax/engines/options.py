@@ -11,6 +11,7 @@ from cpsbs_jax.common.checked import Checked, listed, option
 from cpsbs_jax.data.example import Example, Form
 from cpsbs_jax.strategies.options import MethodOptions
 from cpsbs_jax.targets.constraints import schema
+from cpsbs_jax.targets.processors import Processor
 from cpsbs_jax.targets.target import Potential
 
 DEFAULT_LIMIT, MAX_TOKENS = 256, 32_768
@@ -32,11 +33,29 @@ class BatchOptions(Checked):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TargetOptions(BatchOptions):
+class ProcessorOptions(Checked):
+    """The first four mean what they do in transformers, where a prompt counts for repeats."""
+
+    min_new_tokens: int | None = option(
+        None, int, "No end token before so many others.", 0, MAX_TOKENS
+    )
+    no_repeat_ngram_size: int | None = option(
+        None, int, "No run of so many tokens occurs twice.", 0, 64
+    )
+    repetition_penalty: float | None = option(
+        None, float, "Above 1, makes a token that has occurred less likely.", above=0
+    )
+    min_p: float | None = option(None, float, "Drop tokens below this share of the best.", 0, 1)
+    processors: str | Processor | Sequence[str | Processor] | None = option(
+        None, list, "Each as module:function: f(logits, tokens, length) -> logits, in JAX."
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TargetOptions(ProcessorOptions, BatchOptions):
     temperature: float = option(1.0, float, "Divides the logits at each step.", 1e-6, 1e6)
     top_k: int | None = option(None, int, "Keep each step's most probable tokens.", 1)
     top_p: float | None = option(None, float, "Keep each step's nucleus.", above=0, most=1)
-    min_p: float | None = option(None, float, "Drop tokens below this share of the best.", 0, 1)
     epsilon: float | None = option(None, float, "Drop tokens less probable than this.", 0, 1)
 
 

@@ -36,6 +36,11 @@ class Outputs:
         return self.cut & (self.cut_rule is None)
 
     @property
+    def lost_mass(self) -> np.ndarray:
+        """Each run's weight on prefixes after which no token was possible."""
+        return np.asarray(self.beams.report.get("lost_mass", np.zeros(len(self.valid))), float)
+
+    @property
     def log_mass(self) -> np.ndarray:
         """log p·φ of each slot. Through a server it can be an upper bound; see `evidence`."""
         return np.asarray(self.beams.log_prob + self.beams.report.get("log_potential", 0), float)

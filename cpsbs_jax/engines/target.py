@@ -4,26 +4,68 @@ import json
 from collections.abc import Sequence
 from typing import cast
 
+import jax
 import numpy as np
 
+from cpsbs_jax.common.checked import listed
+from cpsbs_jax.common.plugins import import_function
 from cpsbs_jax.data.example import Form
-from cpsbs_jax.engines.model import Model
-from cpsbs_jax.engines.options import DecodeOptions, TargetOptions
+from cpsbs_jax.engines.model import Encoded, Model
+from cpsbs_jax.engines.options import DEFAULT_LIMIT, DecodeOptions, TargetOptions
+from cpsbs_jax.targets import processors
 from cpsbs_jax.targets.constraints import patterns, potential, schema, tokens
 from cpsbs_jax.targets.constraints.constraint import Constraint
 from cpsbs_jax.targets.stop import stop_automaton
 from cpsbs_jax.targets.target import Target
 
 
-def plain_target(options: TargetOptions) -> Target:
-    """The temperature and the truncations."""
+def plain_target(options: TargetOptions, eos_ids: Sequence[int], vocabulary: int) -> Target:
+    """The processors, the temperature and the truncations."""
 
     def number(value: float | None) -> np.float32 | None:
         return None if value is None else np.float32(value)
 
     names = "temperature", "top_p", "min_p", "epsilon"
     numbers: dict = {name: number(getattr(options, name)) for name in names}
-    return Target(top_k=options.top_k, **numbers)
+    steps: list[processors.Processor] = []
+    if options.repetition_penalty not in (None, 1):
+        steps.append(processors.RepetitionPenalty(options.repetition_penalty or 1))
+    if options.no_repeat_ngram_size:
+        steps.append(processors.NoRepeatNgram(options.no_repeat_ngram_size))
+    if options.min_new_tokens:
+        steps.append(processors.MinLength(options.min_new_tokens, tuple(eos_ids)))
+    limit = getattr(options, "max_new_tokens", DEFAULT_LIMIT)
+    steps += [_checked(own, vocabulary, limit) for own in listed(options.processors or ())]
+    return Target(top_k=options.top_k, processors=steps, **numbers)
+
+
+def _checked(
+    given: str | processors.Processor, vocabulary: int, limit: int
+) -> processors.Processor:
+    """A user's processor, once it is known to trace and to give logits."""
+    function = import_function(given) if isinstance(given, str) else given
+    arguments = np.zeros(vocabulary, np.float32), np.zeros(limit, np.int32), np.int32(0)
+    try:
+        jax.eval_shape(Target(processors=[function]).processed, *arguments)
+    except Exception as error:  # it is the user's code
+        reason = str(error).partition("\n")[0]
+        raise ValueError(f"processor(logits, tokens, length) must run in JAX: {reason}") from None
+    return function
+
+
+def contexts(model: Model, sources: Sequence[Encoded], size: int) -> np.ndarray:
+    """What comes before each output [n, size], for the processors that read it."""
+    before = [model.before_output(source) for source in sources]
+    table = np.full((len(before), size), -1, np.int32)
+    for row, ids in zip(table, before, strict=True):
+        row[len(row) - len(ids) :] = ids
+    return table
+
+
+def context_size(model: Model, sources: Sequence[Encoded]) -> int:
+    """One size for all of these, and a power of two, so that few programs are compiled."""
+    longest = max(sources, key=len, default=[])
+    return max(16, 1 << len(model.before_output(longest) if longest else ()).bit_length())
 
 
 def free_target(model: Model, options: DecodeOptions) -> Target:
@@ -33,7 +75,7 @@ def free_target(model: Model, options: DecodeOptions) -> Target:
     if stops:
         stop = stop_automaton(stops, model.token_bytes, stop_ids, model.first_space_counts)
     steps = options.max_new_tokens
-    return plain_target(options).replace(
+    return plain_target(options, model.eos_ids, model.vocabulary).replace(
         stop=stop,
         cut_counts=options.cut != "wrong",
         potential=options.potential and potential.checked(options.potential, steps),

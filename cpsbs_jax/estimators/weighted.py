@@ -1,7 +1,9 @@
 """Estimates of E[f(y)] = Σ p(y)·f(y), (10), from weighted sequences."""
 
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -14,10 +16,17 @@ def weighted_estimate(log_weight: Any, values: Any, normalized: bool = False) ->
     """Σ weight·f of (11), for log_weight [..., K] and values [..., K] or [..., K, D].
 
     Values in empty slots are ignored. `normalized` divides by Σ weight, which is biased.
-    NumPy arguments keep their precision; JAX ones can be traced.
+    NumPy arguments keep their precision; JAX ones can be traced. A dict of values, or
+    any other pytree, gives the same tree of estimates.
+
+    Example:
+        >>> weighted_estimate(beams.log_weight, {"length": beams.length, "log_p": beams.log_prob})
     """
     if log_weight is None:
         raise ValueError("a search has no weights, so it gives no estimate; use a sampler")
+    if not _is_array(values):
+        estimate = functools.partial(weighted_estimate, log_weight, normalized=normalized)
+        return jax.tree.map(estimate, values, is_leaf=_is_array)
     xp: Any = jnp if isinstance(log_weight, Array) or isinstance(values, Array) else np
     log_weight, values = xp.asarray(log_weight), xp.asarray(values)
     if values.shape[: log_weight.ndim] != log_weight.shape:
@@ -29,6 +38,13 @@ def weighted_estimate(log_weight: Any, values: Any, normalized: bool = False) ->
     weight = xp.exp(log_weight)
     total = (weight * xp.where(log_weight == -xp.inf, 0, values)).sum(axis)
     return total / weight.sum(axis) if normalized else total
+
+
+def _is_array(values: object) -> bool:
+    """A list counts as one, and so does a tuple of numbers."""
+    if type(values) is tuple:
+        return all(np.ndim(own) == 0 for own in jax.tree.leaves(values))
+    return isinstance(values, list) or jax.tree_util.all_leaves([values])
 
 
 def effective_sample_size(log_weight: np.ndarray) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from cpsbs_jax.search.scoring import stepped_logits
 from cpsbs_jax.types import Decoder, HasForward, PyTree
@@ -37,44 +37,92 @@ class FunctionDecoder:
         return tokens, self.next_logits(params, shared, tokens, t + 1)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Fixed:
+    """What a module is called with besides its parameters. `jit` tells these apart by identity."""
+
+    keywords: dict[str, Any]
+    state: PyTree = None
+
+
 @dataclasses.dataclass(frozen=True)
 class _Causal:
     """A causal module's logits for the start token and a prefix, read at the prefix's end."""
 
     module: Any
     start_id: int
+    fixed: _Fixed | None
 
     def apply(self, params: PyTree, inputs: PyTree, tokens: Array) -> Array:
-        return self.module.apply(params, inputs, tokens)
+        if "params" in params:  # other collections, such as batch statistics, are not to be trained
+            params = {n: v if n == "params" else lax.stop_gradient(v) for n, v in params.items()}
+        return self.module.apply(
+            params, inputs, tokens, **(self.fixed.keywords if self.fixed else {})
+        )
+
+    def every_step(self, params: PyTree, inputs: PyTree, tokens: Array) -> Array:
+        """The logits [T, V] before each of tokens [T]."""
+        shifted = jnp.roll(tokens, 1).at[0].set(self.start_id)
+        return self.apply(params, *jax.tree.map(lambda leaf: leaf[None], (inputs, shifted)))[0]
 
     def __call__(self, params: PyTree, inputs: PyTree, tokens: Array, length: Array) -> Array:
-        shifted = jnp.roll(tokens, 1).at[0].set(self.start_id)
-        batch = jax.tree.map(lambda leaf: leaf[None], (inputs, shifted))
-        return self.apply(params, *batch)[0, length]
+        return self.every_step(params, inputs, tokens)[length]
 
 
 class _CausalNnx(_Causal):
     def apply(self, params: PyTree, inputs: PyTree, tokens: Array) -> Array:
         from flax import nnx
 
-        return nnx.merge(self.module, params, copy=True)(inputs, tokens)
+        assert self.fixed is not None
+        module = nnx.merge(self.module, self.fixed.state, params, copy=True)
+        return module(inputs, tokens, **self.fixed.keywords)
 
 
-def from_linen(module: Any, start_id: int, eos_ids: tuple[int, ...]) -> Decoder:
+class _ModuleDecoder(FunctionDecoder):
+    """A causal module gives all steps' logits in one pass, which scoring and training then use."""
+
+    next_logits: _Causal
+
+    def forward(self, params: PyTree, inputs: PyTree, tokens: Array) -> Array:
+        every_step = jax.vmap(self.next_logits.every_step, (None, None, 0))
+        return every_step(params, inputs, tokens.astype(jnp.int32))
+
+
+def from_linen(module: Any, start_id: int, eos_ids: tuple[int, ...], **keywords: Any) -> Decoder:
     """A decoder of a causal `module(inputs[B, ...], tokens[B, T]) -> logits[B, T, V]`.
 
-    Its parameters are the variables that `module.init` returns. `tokens` begins with `start_id`.
+    Args:
+        module: Its parameters are the variables that `module.init` returns.
+        start_id: The token with which `tokens` begins.
+        eos_ids: The tokens that end a sequence.
+        **keywords: For every call of the module. They must turn dropout off.
+
+    Example:
+        >>> decoder = from_linen(MyModel(), start_id=0, eos_ids=(1,), train=False)
     """
-    return FunctionDecoder(_Causal(module, start_id), tuple(eos_ids))
+    fixed = _Fixed(keywords) if keywords else None
+    return _ModuleDecoder(_Causal(module, start_id, fixed), tuple(eos_ids))
 
 
-def from_nnx(module: Any, start_id: int, eos_ids: tuple[int, ...]) -> tuple[Decoder, PyTree]:
-    """`from_linen` for an NNX module; also returns the module's state as the parameters."""
+def from_nnx(
+    module: Any, start_id: int, eos_ids: tuple[int, ...], **keywords: Any
+) -> tuple[Decoder, PyTree]:
+    """`from_linen` for an NNX module. It also returns the parameters: the module's `nnx.Param`s.
+
+    The decoder has a copy of the module in evaluation mode, so dropout is off, and the module
+    itself is left as it was. After training, `nnx.update(module, params)` puts them back.
+
+    Example:
+        >>> decoder, params = from_nnx(MyModel(nnx.Rngs(0)), start_id=0, eos_ids=(1,))
+    """
     # Imported only now: with some pairs of flax and jax that installers accept, this import fails.
     from flax import nnx
 
-    definition, state = nnx.split(module)
-    return FunctionDecoder(_CausalNnx(definition, start_id), tuple(eos_ids)), state
+    copy = nnx.clone(module)
+    copy.eval()
+    definition, params, others = nnx.split(copy, nnx.Param, ...)
+    causal = _CausalNnx(definition, start_id, _Fixed(keywords, others))
+    return _ModuleDecoder(causal, tuple(eos_ids)), params
 
 
 def check_decoder(

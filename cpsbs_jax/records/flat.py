@@ -27,7 +27,8 @@ def rows_of(record: Any) -> Iterator[Row]:
         elif name not in _LEFT_OUT:
             row[name] = value
     if isinstance(record, Sample) and record.hypotheses:
-        yield from (row | fields_of(hypothesis) for hypothesis in record.hypotheses)
+        for each in record.hypotheses:
+            yield row | fields_of(each) | {"log_inclusion": each.log_inclusion}
     else:
         yield row
 

@@ -40,6 +40,13 @@ class Hypothesis:
     least_log_prob: float | None = added()
     by_chance: float | None = added()  # the part of the weight that another run might not give it
 
+    @property
+    def log_inclusion(self) -> float | None:
+        """log π = log p − log weight, as for `Beams`; None for a search."""
+        if self.log_weight is None:
+            return None
+        return self.log_prob + (self.log_potential or 0) - self.log_weight
+
 
 @dataclasses.dataclass(frozen=True)
 class Sample:
@@ -57,6 +64,7 @@ class Sample:
     constraint: str | None = added()  # its kind; the weights then sum to its probability
     cut: str | None = added()  # if any was cut: text, wrong, or unknown if the limit was our own
     in_thought: bool | None = added()  # the prompt opened a thought
+    lost_mass: float | None = added()  # of prefixes after which no token was possible
 
     @property
     def best(self) -> str:
@@ -130,6 +138,7 @@ class Estimate:
     signature: str | None = added()  # of a corpus score of sacrebleu's
     metric_range: list[float] | None = added()  # where the metric's name does not say it
     bias: Figure = added()  # see `Chance`
+    lost_mass: float | None = added()  # see `Sample`
     effort: float | None = added()  # under `corpus_error`: one over the weight of a draw
 
 
@@ -182,6 +191,7 @@ class Answers:
     group: str | None = added()
     timed_out: int | None = added()  # texts on which the metric ran out of time
     effort: float | None = added()  # under `corpus_error`: one over the weight of a draw
+    lost_mass: float | None = added()  # see `Sample`
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,7 +22,7 @@ from cpsbs_jax.text.scripts import bleu_tokenizer
 _PACKAGES = ("cpsbs-jax", "jax", "jaxlib", "flax", "numpy", "sacrebleu", "tokenizers")
 # Options that may name the user's own code, and those that may name files.
 _CODE: tuple[str, ...] = ("metric", "utility", "method", "normalize", "same_answer")
-_CODE += ("future_cost", "potential", "features")
+_CODE += ("future_cost", "potential", "features", "processors")
 _FILES = ("shots", "json_schema", "length_model")
 # These say where things are and how to work, and decide no record.
 _PLACES = ("output", "resume", "overwrite", "encoding", "samples", "pseudo_references", "workers")

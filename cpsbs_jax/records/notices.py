@@ -15,6 +15,8 @@ WARNINGS = {
     "assumed_range": "nearly all draws agree and the metric's range is not known, so the interval "
     "assumes one; give metric_range",
     "no_survivor": "no sequence met the constraint; raise k, the budget or max_new_tokens",
+    "dead_end": "after some prefixes no token was possible, so their probability is in no output; "
+    "see lost_mass",
     "no_answer": "no output has an answer: extract found none, or each was cut",
     "metric_timeout": "the metric ran out of time on some outputs, which count as its lowest value",
     "hidden_tokens": "an output has a token that writes nothing, such as <unk>, so its text "

@@ -122,7 +122,7 @@ def strategy_of(sample: Sample) -> Strategy:
 
 
 def _is_blank(samples: list[Sample]) -> bool:
-    return not any(sample.hypotheses or sample.constraint for sample in samples)
+    return not any(sample.hypotheses or sample.constraint or sample.lost_mass for sample in samples)
 
 
 def _check_same_inputs(sampled: list[Example], rows: list[Example]) -> None:
@@ -187,6 +187,7 @@ class _SavedOutputs(Outputs):
             report["log_ceiling"] = np.full(len(samples), ceiling)
         if samples[0].dropped_mass is not None:
             report["dropped_mass"] = np.array([sample.dropped_mass for sample in samples], float)
+        report["lost_mass"] = np.array([sample.lost_mass or 0.0 for sample in samples])
         if any(h.by_chance is not None for h in found):
             report["by_chance"] = table([h.by_chance or 0 for h in found], 0.0)
         if any(h.least_log_prob is not None for h in found):
@@ -201,7 +202,8 @@ class _SavedOutputs(Outputs):
         blank: dict[str, Any] = dict.fromkeys(Beams._fields)
         blank.update(known, valid=self.valid, report=report)
         self.beams = Beams(**blank)
-        if not constraint and weights_are_uneven(known["log_weight"]):
+        lost = np.log(np.maximum(report["lost_mass"], 1e-300))
+        if not constraint and weights_are_uneven(np.column_stack([known["log_weight"], lost])):
             self.evidence, self.error_bars = (
                 self.evidence.with_sure_weights(),
                 ErrorBars.ONLY_BOUNDS,

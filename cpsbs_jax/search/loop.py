@@ -12,7 +12,7 @@ from cpsbs_jax.search import batch, lanes
 from cpsbs_jax.search.cache.base import Stepper
 from cpsbs_jax.search.chunks import take, update_live, zeros
 from cpsbs_jax.search.lanes import Lanes, Prefilled, Starts
-from cpsbs_jax.search.steps import PerToken, Rules
+from cpsbs_jax.search.steps import PerToken, Rules, WithContext
 from cpsbs_jax.targets.target import Target
 from cpsbs_jax.types import Beams, Decoder, PyTree, Strategy
 
@@ -29,6 +29,7 @@ def decode(
     target: Target | None = None,
     per_token: PerToken | None = None,
     given: PyTree = None,
+    context: Array | None = None,
 ) -> Beams:
     """Runs a strategy on a Flax decoder, as one pure function.
 
@@ -36,21 +37,37 @@ def decode(
         decoder: The model, written for one example.
         params: Its parameters.
         inputs: Arrays [B, ...], one entry for each example.
-        keys: [B, R], from `jax.random.key`. Each gives one independent run.
+        keys: [B, R], from `jax.random.key` or `PRNGKey`. Each gives one independent run.
         strategy: How the next beam of K is chosen.
         max_new_tokens: T. A sequence is cut there.
         target: The distribution; by default, the model's own.
         per_token: `(log_probs[V], cache) -> [V] or [V, D]`. Asks for the stepwise estimate of
             E[Σ_t per_token(y_t)].
         given: [B, R, ...], for a strategy whose `init` takes a second argument.
+        context: [B, S]: the tokens before each output, padded on the left with −1. The built-in
+            processors against repeats then count them too.
 
     Returns:
         Beams with the leading axes [B, R]. For a sampler, Σ weight·f(y) estimates E[f(y)].
+        They carry no gradient, so `decode` can stand inside a function that is differentiated.
+
+    Example:
+        >>> keys = jax.random.split(jax.random.key(0), (len(inputs), 10))
+        >>> beams = decode(decoder, params, inputs, keys, Pivotal(k=5), max_new_tokens=20)
+        >>> mean_length = weighted_estimate(beams.log_weight, beams.length).mean(axis=1)
     """
+    if keys.ndim == 3 and keys.dtype == jnp.uint32:
+        keys = jax.random.wrap_key_data(keys)
     if keys.ndim != 2 or not jnp.issubdtype(keys.dtype, jax.dtypes.prng_key):
         raise ValueError("keys must come from jax.random.key, in the shape [inputs, repeats]")
     if any(leaf.shape[:1] != keys.shape[:1] for leaf in jax.tree.leaves(inputs)):
         raise ValueError(f"every input array needs a leading axis of {len(keys)}, as keys has")
+    params, inputs, strategy, target, given = lax.stop_gradient(
+        (params, inputs, strategy, target, given)
+    )
+    if context is not None:
+        by_run = jnp.repeat(context[:, None].astype(jnp.int32), keys.shape[1], axis=1)
+        given = WithContext(by_run, given)
     rules = Rules(strategy, target or Target(), tuple(decoder.eos_ids), max_new_tokens, per_token)
     rules.check()
     programs.make_room()

@@ -35,10 +35,18 @@ def forced_logits(decoder: Decoder, params: PyTree, inputs: PyTree, tokens: Arra
     return stepped_logits(decoder, params, inputs, tokens)
 
 
-def token_log_probs(target: Target, logits: Array, token: Array) -> Array:
-    """The log-probability [2] of a token after logits [V]: under `target`, and under the model."""
-    both = target.log_probs(logits)[0], Target().log_probs(logits)[0]
-    return jnp.stack([log_probs.at[token].get(mode="fill") for log_probs in both])
+def token_log_probs(
+    target: Target, logits: Array, tokens: Array, place: Array, context: Array | None = None
+) -> Array:
+    """The log-probability [2] of tokens[place] after logits [V]: under `target`, and the model."""
+    processed = target.processed(logits, tokens, place, context)
+    # A dead end would make every gradient NaN, even one that is past the sequence's end.
+    is_dead = jnp.isneginf(processed).all(), jnp.isneginf(logits).all()
+    both = [
+        jnp.where(dead, -jnp.inf, own.log_probs(jnp.where(dead, 0, given))[0])
+        for own, given, dead in zip((target, Target()), (processed, logits), is_dead, strict=True)
+    ]
+    return jnp.stack([log_probs.at[tokens[place]].get(mode="fill") for log_probs in both])
 
 
 @functools.partial(jax.jit, static_argnames="decoder")
@@ -49,6 +57,7 @@ def sequence_log_probs(
     tokens: Array,
     length: Array,
     target: Target | None = None,
+    context: Array | None = None,
 ) -> tuple[Array, Array]:
     """log p(y) = Σ_t log p(y_t | y_<t) of given sequences. It can be differentiated.
 
@@ -59,6 +68,7 @@ def sequence_log_probs(
         tokens: [B, n, T]: n sequences for each input.
         length: [B, n]: how many of their tokens count.
         target: The distribution; by default, the model's own.
+        context: [B, S], as for `decode`.
 
     Returns:
         Two arrays [B, n]: under `target`, and under the model.
@@ -66,12 +76,14 @@ def sequence_log_probs(
     programs.make_room()
     per_token = functools.partial(token_log_probs, target or Target())
 
-    def one(inputs: PyTree, tokens: Array, length: Array) -> Array:
+    def one(inputs: PyTree, tokens: Array, length: Array, context: Array | None) -> Array:
         counted = jnp.arange(tokens.shape[1]) < length[:, None]
         tokens = jnp.where(counted, tokens, 0)
         logits = forced_logits(decoder, params, inputs, tokens)
-        terms = jax.vmap(jax.vmap(per_token))(logits, tokens)
+        of_sequence = jax.vmap(per_token, (0, None, 0, None))
+        places = jnp.arange(tokens.shape[1])
+        terms = jax.vmap(of_sequence, (0, 0, None, None))(logits, tokens, places, context)
         return jnp.where(counted[..., None], terms, 0).sum(axis=1)
 
-    totals = jax.vmap(one)(inputs, tokens, length)
+    totals = jax.vmap(one)(inputs, tokens, length, context)
     return totals[..., 0], totals[..., 1]

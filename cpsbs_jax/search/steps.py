@@ -42,12 +42,24 @@ class Rules(struct.PyTreeNode):
 
 
 class Prediction(NamedTuple):
-    """What the model says of the token after one prefix."""
+    """What the model says of the token after one prefix.
+
+    Processors need the prefix, so under them this holds the model's logits and their log-norm,
+    and `advance` does the rest.
+    """
 
     log_probs: Array  # [V]
     model_offset: Array  # see Target.log_probs
     expected: Array | None  # E[per_token]
     log_coverage: Array | None
+    cache: PyTree = None  # where `per_token` has yet to read it
+
+
+class WithContext(NamedTuple):
+    """What a run is given, and the tokens before its output, for the processors that read them."""
+
+    context: Array  # [S], padded on the left with −1
+    given: PyTree = None
 
 
 class Run(NamedTuple):
@@ -63,6 +75,8 @@ class Run(NamedTuple):
     cut: Array  # whether it has reached the limit
     steering: Steering | None  # under a constraint
     model_rows: Array
+    lost_mass: Array
+    context: Array | None
 
     @property
     def live(self) -> Array:
@@ -83,6 +97,19 @@ def predict(
     rules: Rules, logits: Array, cache: PyTree = None, coverage: Array | None = None
 ) -> Prediction:
     """The prediction of logits [V]. `coverage` [S] is the attention paid to each source token."""
+    if not rules.target.processors:
+        return _predict(rules, logits, cache, coverage)
+    logits = logits.astype(jnp.float32)
+    plain = _predict(rules, logits, cache, coverage)  # the compiler drops what goes unused
+    return plain._replace(
+        log_probs=logits,
+        model_offset=jax.nn.logsumexp(logits),
+        expected=jax.tree.map(jnp.zeros_like, plain.expected),
+        cache=cache if rules.per_token else None,
+    )
+
+
+def _predict(rules: Rules, logits: Array, cache: PyTree, coverage: Array | None) -> Prediction:
     with jax.named_scope("log_softmax"):
         log_probs, offset = rules.target.log_probs(logits)
     expected = None
@@ -102,6 +129,20 @@ def or_idle(prediction: Prediction, live: Array) -> Prediction:
     return jax.tree.map(lambda own, other: jnp.where(live, own, other), prediction, idle)
 
 
+def _processed(rules: Rules, run: Run, beam: Hypotheses, seen: Prediction) -> Prediction:
+    """The predictions [K, ...] under the processors, from the model's own."""
+
+    def of_slot(own: Prediction, tokens: Array, live: Array) -> Prediction:
+        with jax.named_scope("processors"):
+            logits = rules.target.processed(own.log_probs, tokens, beam.step, run.context)
+        found = _predict(rules, logits, own.cache, None)
+        # A processor could hide the model's NaN.
+        offset = jnp.where(jnp.isnan(own.model_offset), jnp.nan, found.model_offset)
+        return or_idle(found._replace(model_offset=offset), live)
+
+    return jax.vmap(of_slot)(seen, beam.tokens, run.live)
+
+
 def init(
     rules: Rules,
     key: Array,
@@ -119,6 +160,7 @@ def init(
     blank = jnp.zeros(k, jnp.int32)
     tokens = jnp.zeros((k, room or rules.max_steps), jnp.int32)
     init_key, key = jax.random.split(key)
+    context, given = given if isinstance(given, WithContext) else (None, given)
     if given is None:
         strategy_state = strategy.init(init_key)
     else:
@@ -134,6 +176,8 @@ def init(
         cut=jnp.bool_(False),
         steering=Steering.start(log_prob) if rules.target.conditions else None,
         model_rows=jnp.int32(0),
+        lost_mass=jnp.float32(0),
+        context=context,
     )
 
 
@@ -147,6 +191,9 @@ def advance(rules: Rules, run: Run, seen: Prediction) -> tuple[Run, Move]:
         ends=_follow(rules, run.target_state[:, None], every_token)[0],
         log_coverage=seen.log_coverage,
     )
+    of_model = seen
+    if rules.target.processors:
+        seen = _processed(rules, run, beam, seen)
     offered, course = seen.log_probs, run.steering
     has_children, failed = seen.model_offset > -jnp.inf, jnp.isnan(seen.model_offset).any()
     if course is not None:
@@ -180,6 +227,9 @@ def advance(rules: Rules, run: Run, seen: Prediction) -> tuple[Run, Move]:
     if stepwise is not None and seen.expected is not None:
         stepwise += (seen.expected.T * jnp.exp(beam.log_weight)).sum(axis=-1)
     model_step = rules.target.temperature * step_log_prob + seen.model_offset[parent]
+    if rules.target.processors:
+        model_step = of_model.log_probs[parent, token] - of_model.model_offset[parent]
+    lost = jnp.where(run.live & ~has_children, jnp.exp(beam.log_weight), 0).sum()
     after = Run(
         key=run.key,
         strategy_state=strategy_state,
@@ -191,6 +241,8 @@ def advance(rules: Rules, run: Run, seen: Prediction) -> tuple[Run, Move]:
         cut=hypotheses.step == rules.max_steps,
         steering=course,
         model_rows=run.model_rows + run.live.sum(dtype=jnp.int32),
+        lost_mass=run.lost_mass + lost,
+        context=run.context,
     )
     return after, Move(parent, token, after.live)
 
@@ -198,7 +250,11 @@ def advance(rules: Rules, run: Run, seen: Prediction) -> tuple[Run, Move]:
 def finish(rules: Rules, run: Run) -> Beams:
     """The run's results, most probable first."""
     beam, report = run.hypotheses, rules.strategy.report(run.strategy_state)
-    report = report | {"model_rows": run.model_rows}
+    report = report | {"model_rows": run.model_rows, "target": rules.target.of_tokens()}
+    if run.context is not None:
+        report["context"] = run.context
+    if rules.strategy.weighted and run.steering is None:  # a constraint counts such mass as outside
+        report["lost_mass"] = run.lost_mass
     by_slot = rules.strategy.report_slots(run.strategy_state)
     if run.steering is not None:
         beam = steering.unsteered(run.steering, beam)

@@ -1,6 +1,6 @@
 """The distribution that is sampled: the model, tempered, and truncated or stopped if asked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from cpsbs_jax.common.arrays import BLOCK, blocks, largest, nucleus_floor
 from cpsbs_jax.targets.constraints.constraint import Constraint
+from cpsbs_jax.targets.processors import Processor
 
 # (tokens [T], length, finished) -> log φ
 Potential = Callable[[Array, Array, Array], Array | float]
@@ -17,6 +18,9 @@ Potential = Callable[[Array, Array, Array], Array | float]
 
 class Target(struct.PyTreeNode):
     """p(token) ∝ exp(logit/temperature), then each truncation in turn, renormalised.
+
+    The `processors` first change the logits, in their order. Each is a pure function
+    `f(logits[V], tokens[T], length) -> logits[V]` of the output so far.
 
     A truncation keeps the most probable token, and every tie with the last one that it keeps.
     `stop` [states, V] is an automaton over tokens that starts in state 0; a sequence ends, as it
@@ -36,10 +40,44 @@ class Target(struct.PyTreeNode):
     constraint: Constraint | None = None
     potential: Potential | None = struct.field(pytree_node=False, default=None)
     cut_counts: bool = struct.field(pytree_node=False, default=True)
+    processors: Sequence[Processor] = struct.field(pytree_node=False, default=())
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "processors", tuple(self.processors))  # `jit` hashes them
 
     @property
     def conditions(self) -> bool:
         return self.constraint is not None or self.potential is not None
+
+    @property
+    def reads_context(self) -> bool:
+        return any(getattr(each, "reads_context", False) for each in self.processors)
+
+    def of_tokens(self) -> "Target":
+        """The part that gives each token its probability, with every number as an array."""
+        own = self.replace(stop=None, constraint=None, potential=None, cut_counts=True)
+        return jax.tree.map(jnp.float32, own)
+
+    def processed(
+        self, logits: Array, tokens: Array, length: Array, context: Array | None = None
+    ) -> Array:
+        """Logits [V] after the processors, for the prefix tokens[:length].
+
+        `context` [S] is what comes before the output, padded on the left with −1.
+        """
+        tokens = jnp.where(jnp.arange(tokens.size) < length, tokens, 0).astype(jnp.int32)
+        logits, length = logits.astype(jnp.float32), jnp.int32(length)
+        for each in self.processors:
+            if context is not None and getattr(each, "reads_context", False):
+                after = each(logits, jnp.concatenate([context, tokens]), context.size + length)
+            else:
+                after = each(logits, tokens, length)
+            if jnp.shape(after) != logits.shape:
+                raise ValueError(
+                    f"a processor must give logits {logits.shape}; got {jnp.shape(after)}"
+                )
+            logits = jnp.asarray(after, jnp.float32)
+        return logits
 
     def log_probs(self, logits: Array) -> tuple[Array, Array]:
         """Log-probabilities [V], and c: a kept token's under the model is temperature·log p + c.
@@ -52,9 +90,10 @@ class Target(struct.PyTreeNode):
         # From `scaled`, and not from the logits, so that one array is kept and not two.
         model_log_norm = jnp.log(jnp.exp(scaled * self.temperature).sum())
         if self.top_k is not None and self.top_k < logits.size:
-            scaled = jnp.where(scaled >= largest(scaled, self.top_k)[0][-1], scaled, -jnp.inf)
+            last = largest(jax.lax.stop_gradient(scaled), self.top_k)[0][-1]
+            scaled = jnp.where(scaled >= last, scaled, -jnp.inf)
         if self.top_p is not None:
-            mass = jnp.exp(scaled)
+            mass = jnp.exp(jax.lax.stop_gradient(scaled))
             scaled = jnp.where(mass >= nucleus_floor(mass, self.top_p), scaled, -jnp.inf)
         if self.min_p is not None:
             scaled = jnp.where(scaled >= jnp.log(self.min_p), scaled, -jnp.inf)

@@ -116,8 +116,9 @@ def _each_line(parts: Iterable[Iterable[Sample]]) -> Iterator[list[Sample]]:
 
 
 def _search_options(sampling: SampleOptions, width: int) -> SampleOptions:
-    """Length-normalised beam search on the model's own distribution, within the same limits."""
-    kept = ("max_new_tokens", "cut", "stop", "memory_gb", *CONSTRAINTS)
+    """Length-normalised beam search with no truncation, under the same limits and processors."""
+    kept: tuple[str, ...] = ("max_new_tokens", "cut", "stop", "memory_gb", *CONSTRAINTS)
+    kept += ("min_new_tokens", "no_repeat_ngram_size", "repetition_penalty", "processors")
     limits = {name: getattr(sampling, name) for name in kept}
     limits["batch_size"] = min(sampling.batch_size or _SEARCH_BATCH, _SEARCH_BATCH)
     return SampleOptions(method="beam", k=width, length_penalty=1, **limits)

@@ -101,11 +101,13 @@ class Sampling(Job[Sample]):
         dropped, weights = outputs.beams.report.get("dropped_mass"), outputs.beams.log_weight
         constraint, records = self.options.constraint_on(example), []
         for i, hypotheses in enumerate(self._hypotheses(outputs)):
-            sums_to_one = weights is not None and not constraint
+            lost = float(outputs.lost_mass[i])
+            sums_to_one = weights is not None and not constraint and not lost
             warnings = {
                 "unusable_weights": sums_to_one and weights_are_unusable(np.asarray(weights)[[i]]),
                 "hidden_tokens": outputs.hides_tokens[i],
                 "no_survivor": constraint and not hypotheses,
+                "dead_end": lost,
             }
             record = dataclasses.replace(
                 blank,
@@ -117,6 +119,7 @@ class Sampling(Job[Sample]):
                 constraint=constraint,
                 cut=(self.options.cut or "unknown") if outputs.cut[i].any() else None,
                 in_thought=example.in_thought or None,
+                lost_mass=lost or None,
             )
             records.append(record)
         return records

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -21,35 +22,42 @@ class MinimumRisk:
     That is unbiased for −∇E[r] whenever the baseline b is independent of the run. By default b
     is the mean reward of the input's other repeats. A set drawn without replacement has no part
     that is independent of the rest, so "own_set_biased", its own mean, is what its name says.
-    `temperature` must be the one that the rollouts were drawn at.
+
+    p is the target that the rollouts were drawn from, with its truncations and processors.
+    `Rollouts.of` notes it. For rollouts that you put together yourself, give `target`, or just
+    `temperature`.
     """
 
     decoder: Decoder
-    temperature: float = 1.0
+    temperature: float | None = None
     baseline: str = "other_repeats"
+    target: Target | None = None
 
     def __post_init__(self) -> None:
         if self.baseline not in BASELINES:
             raise ValueError(f"baseline must be one of {', '.join(BASELINES)}")
 
     def __call__(self, params: PyTree, batch: Rollouts) -> Array:
-        examples, _, _, steps = batch.tokens.shape
-        log_prob = sequence_log_probs(
-            self.decoder,
-            params,
-            batch.inputs,
-            batch.tokens.reshape(examples, -1, steps),
-            batch.length.reshape(examples, -1),
-            Target(self.temperature),
-        )[0].reshape(batch.length.shape)
+        log_prob = jax.vmap(self._log_probs, (None, 0))(params, batch)
+        # Rounding can put a sampled token just outside a truncation. It then has no gradient.
+        log_prob = jnp.where(jnp.isneginf(log_prob), 0, log_prob)
         # Zero in value, with the gradient of log p.
         score = log_prob - lax.stop_gradient(log_prob)
         gain = batch.reward + (batch.reward - self._baseline(batch)[..., None]) * score
         return -weighted_estimate(lax.stop_gradient(batch.log_weight), gain).mean()
 
+    def _log_probs(self, params: PyTree, one: Rollouts) -> Array:
+        """[R, K], for one input."""
+        inputs, context = jax.tree.map(lambda leaf: leaf[None], (one.inputs, one.context))
+        tokens, length = one.tokens.reshape(1, -1, one.tokens.shape[-1]), one.length.reshape(1, -1)
+        target = one.target_or(self.target, self.temperature)
+        found = sequence_log_probs(self.decoder, params, inputs, tokens, length, target, context)
+        return found[0].reshape(one.length.shape)
+
     def _baseline(self, batch: Rollouts) -> Array:
         """b [B, R]."""
         own = weighted_estimate(batch.log_weight, batch.reward, normalized=True)
+        own = jnp.where((batch.log_weight == -jnp.inf).all(axis=-1), 0, own)  # only dead ends
         repeats = own.shape[1]
         if self.baseline != "other_repeats":
             return jnp.zeros_like(own) if self.baseline == "none" else own

@@ -18,6 +18,7 @@ from cpsbs_jax.engines.flax.devices import Devices
 from cpsbs_jax.engines.flax.padding import pad, padded_length
 from cpsbs_jax.engines.input_format import InputFormat, InputFormatKeywords
 from cpsbs_jax.engines.model import (
+    Encoded,
     Model,
     check_shared_positions,
     check_source_positions,
@@ -101,6 +102,9 @@ class FlaxModel(Model):
     @property
     def forced_tokens(self) -> list[str]:
         return list(map(self.tokenizer.pieces.piece, self._start_ids[1:]))
+
+    def before_output(self, source: Encoded) -> list[int]:
+        return list(self._start_ids) or super().before_output(source)
 
     def check_coverage(self) -> None:
         decoder, cache = self.decoder, self.shapes(1, 1)[1]

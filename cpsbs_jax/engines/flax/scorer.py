@@ -14,7 +14,7 @@ from cpsbs_jax.engines.flax.model import FlaxModel
 from cpsbs_jax.engines.flax.padding import CHEAP, pad, padded_length
 from cpsbs_jax.engines.model import Pair
 from cpsbs_jax.engines.options import TargetOptions
-from cpsbs_jax.engines.target import plain_target
+from cpsbs_jax.engines.target import contexts, plain_target
 from cpsbs_jax.search.chunks import size_in_bytes
 from cpsbs_jax.search.scoring import sequence_log_probs
 from cpsbs_jax.types import Decoder
@@ -39,8 +39,9 @@ class FlaxScorer:
             in_team = self._batch(lengths) / self._devices.teams
             needed = model.resident_bytes + in_team * self._pair_bytes(lengths)
             memory.require(needed, allowed, f"scoring {max(lengths)} tokens", "lower batch_size")
-        target = self._devices.place(plain_target(options), EVERYWHERE)
-        self._common = model.placed_params, target
+        target = plain_target(options, model.eos_ids, model.vocabulary)
+        self._reads_context = target.reads_context
+        self._common = model.placed_params, self._devices.place(target, EVERYWHERE)
 
     def score(self, members: Sequence[int]) -> dict[int, tuple[float, float]]:
         scores: dict[int, tuple[float, float]] = {}
@@ -50,7 +51,10 @@ class FlaxScorer:
                 group = alike[at : at + size]
                 pairs = [self._pairs[i] for i in group + group[-1:] * (size - len(group))]
                 sides = list(map(pad, zip(*pairs, strict=True), lengths))
-                batch = self._devices.place(sides, BY_TEAM)
+                context = None
+                if self._reads_context:
+                    context = contexts(self._model, [pair[0] for pair in pairs], lengths.source)
+                batch = self._devices.place([*sides, context], BY_TEAM)
                 found = _log_probs(self._model.decoder, self._devices, self._common, batch)
                 own, model = collect(found)
                 scores |= {i: (float(own[n, 0]), float(model[n, 0])) for n, i in enumerate(group)}
@@ -83,9 +87,9 @@ def _log_probs(
     decoder: Decoder, devices: Devices, common: tuple, batch: list
 ) -> tuple[Array, Array]:
     def in_team(common: tuple, batch: list) -> tuple[Array, Array]:
-        (params, target), (prompts, (tokens, length)) = common, batch
+        (params, target), (prompts, (tokens, length), context) = common, batch
         return sequence_log_probs(
-            decoder, params, prompts, tokens[:, None], length[:, None], target
+            decoder, params, prompts, tokens[:, None], length[:, None], target, context
         )
 
     return devices.in_each_team(in_team, common, batch)

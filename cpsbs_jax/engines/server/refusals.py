@@ -10,7 +10,15 @@ from cpsbs_jax.strategies import Ancestral, BeamSearch, Trunks
 from cpsbs_jax.types import Strategy
 
 _TRUNCATIONS = ("top_k", "top_p", "min_p")
-_NEED_LOGITS = ("regex", "choices", "json_schema", "potential", "epsilon", "features")
+_NEED_LOGITS: tuple[str, ...] = (
+    "regex",
+    "choices",
+    "json_schema",
+    "potential",
+    "epsilon",
+    "features",
+)
+_NEED_LOGITS += ("min_new_tokens", "no_repeat_ngram_size", "repetition_penalty", "processors")
 
 
 def check(inputs: Inputs, strategy: Strategy) -> None:

@@ -18,9 +18,8 @@ from cpsbs_jax.engines.options import CONSTRAINTS, DecodeOptions, TargetOptions
 from cpsbs_jax.engines.target import plain_target
 from cpsbs_jax.engines.torch.driver import drive
 from cpsbs_jax.engines.torch.prefixes import Arguments, Module, Prefixes, evaluating, select_rows
-from cpsbs_jax.search.steps import Rules
+from cpsbs_jax.search.steps import Rules, WithContext
 from cpsbs_jax.strategies.named import Method, build_strategy, default_method
-from cpsbs_jax.targets.target import Target
 from cpsbs_jax.types import Beams, Strategy
 
 _NOT_TAKEN = (
@@ -30,6 +29,7 @@ _NOT_TAKEN = (
     "coverage_penalty",
     "batch_size",
     "memory_gb",
+    "concurrency",
     *CONSTRAINTS,
 )
 # Settings of `generate` that we have too, by our names.
@@ -39,13 +39,16 @@ _SHARED = {
     "top_p": "top_p",
     "min_p": "min_p",
     "epsilon_cutoff": "epsilon",
+    "min_new_tokens": "min_new_tokens",
+    "no_repeat_ngram_size": "no_repeat_ngram_size",
+    "repetition_penalty": "repetition_penalty",
 }
 # Its other settings that would change the distribution.
 _REFUSED = (
     *("bad_words_ids", "begin_suppress_tokens", "encoder_no_repeat_ngram_size"),
     *("encoder_repetition_penalty", "eta_cutoff", "exponential_decay_length_penalty"),
-    *("forced_eos_token_id", "guidance_scale", "max_time", "min_length", "min_new_tokens"),
-    *("no_repeat_ngram_size", "repetition_penalty", "sequence_bias", "stop_strings"),
+    *("forced_eos_token_id", "guidance_scale", "max_time", "min_length"),
+    *("sequence_bias", "stop_strings"),
     *("suppress_tokens", "top_h", "typical_p", "watermarking_config"),
     *("streamer", "assistant_model", "prefix_allowed_tokens_fn"),
 )
@@ -83,7 +86,7 @@ def _generate(
         raise ValueError("Whisper's generate keeps one row for a clip; use from_transformers")
     asked = _asked_of_generate()
     _refuse_unapplied(asked, strategy.k)
-    target = _target(asked, options)
+    wanted = _target_options(asked, options)
     del arguments["logits_processor"], arguments["stopping_criteria"]  # the checkpoint's own
     ids, arguments = _one_row_each(config, ids, arguments)
     if (
@@ -102,8 +105,13 @@ def _generate(
     seed = options.seed if "seed" in options.given else int(torch.randint(2**31, ()))
     keys = run_keys(np.uint32(seed), np.arange(1, len(ids) + 1), 1)
     with evaluating(module):
-        rows, rules = Prefixes(module, ids, arguments), Rules(strategy, target, ends, steps)
-        beams = drive(rows, rules, keys, None, np.ones(keys.shape, bool))
+        rows = Prefixes(module, ids, arguments)
+        target = plain_target(wanted, ends, rows.logits.shape[1])
+        context: Any = ids.cpu().numpy().astype(np.int32)[:, None]
+        given = WithContext(context) if target.reads_context else None
+        beams = drive(
+            rows, Rules(strategy, target, ends, steps), keys, given, np.ones(keys.shape, bool)
+        )
     if beams.failed.any():
         raise FloatingPointError("the model gave NaN or infinite logits")
     filler = next((i for i in (config.pad_token_id, *ends) if i is not None), 0)
@@ -151,15 +159,15 @@ def _refuse_unapplied(asked: dict[str, Any], k: int) -> None:
             raise ValueError(f"custom_generate reads the whole prompt itself; leave {name} out")
 
 
-def _target(asked: dict[str, Any], options: DecodeOptions) -> Target:
-    values = {ours: getattr(options, ours) for ours in _SHARED.values()}
+def _target_options(asked: dict[str, Any], options: DecodeOptions) -> TargetOptions:
+    values = {ours: getattr(options, ours) for ours in (*_SHARED.values(), "processors")}
     for theirs, ours in _SHARED.items():
         if theirs in asked:
             value = asked[theirs] if ours == "temperature" else asked[theirs] or None  # 0 is off
             if ours in options.given and value != values[ours]:
                 raise ValueError(f"{ours} is given to both generate and custom_generate")
             values[ours] = value
-    return plain_target(TargetOptions.of(values))
+    return TargetOptions.of(values)
 
 
 def _one_row_each(

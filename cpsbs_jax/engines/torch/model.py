@@ -108,6 +108,11 @@ class TorchModel(Model):
         writes = self._setting("max_target_positions", "max_decoder_position_embeddings")
         check_shared_positions(line, len(self.start), output, writes or positions)
 
+    def before_output(self, source: Encoded) -> list[int]:
+        if self.continues_prompt:
+            return super().before_output(source)
+        return self.batch_inputs([source])["decoder_input_ids"][0].tolist()
+
     def check_coverage(self) -> None:
         raise ValueError("coverage_penalty needs the flax back end, and this is transformers")
 

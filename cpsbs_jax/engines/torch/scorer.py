@@ -11,9 +11,10 @@ from jax import Array
 from torch import Tensor
 
 from cpsbs_jax.engines import memory
-from cpsbs_jax.engines.model import Pair
+from cpsbs_jax.engines.flax.padding import padded_length
+from cpsbs_jax.engines.model import Encoded, Pair
 from cpsbs_jax.engines.options import TargetOptions
-from cpsbs_jax.engines.target import plain_target
+from cpsbs_jax.engines.target import context_size, contexts, plain_target
 from cpsbs_jax.engines.torch.driver import to_jax
 from cpsbs_jax.engines.torch.model import TorchModel
 from cpsbs_jax.engines.torch.prefixes import evaluating
@@ -28,7 +29,7 @@ _ROWS = 16
 class TorchScorer:
     def __init__(self, model: TorchModel, pairs: Sequence[Pair], options: TargetOptions):
         self._model, self._pairs, self._options = model, pairs, options
-        self._target = plain_target(options)
+        self._target = plain_target(options, model.eos_ids, model.vocabulary)
         allowed = model.allowed_bytes(options.memory_gb)
         self._room = allowed - model.resident_bytes
         length = max(map(self._length, range(len(pairs))), default=1)
@@ -42,7 +43,7 @@ class TorchScorer:
             for group in self._batches([i for i in members if i not in scores]):
                 pairs = [self._pairs[i] for i in group]
                 for i, logits in zip(group, self._logits(pairs), strict=True):
-                    scores[i] = self._total(logits, self._pairs[i][1])
+                    scores[i] = self._total(logits, *self._pairs[i])
         return scores
 
     def _length(self, i: int) -> int:
@@ -85,16 +86,22 @@ class TorchScorer:
             for own, prompt, pair in zip(logits, prompts, pairs, strict=True)
         ]
 
-    def _total(self, logits: Tensor, tokens: list[int]) -> tuple[float, float]:
-        terms = []
+    def _total(self, logits: Tensor, source: Encoded, tokens: list[int]) -> tuple[float, float]:
+        terms, context = [], None
+        if self._target.reads_context:
+            context = contexts(self._model, [source], context_size(self._model, [source]))[0]
+        padded = np.pad(np.array(tokens, np.int32), (0, padded_length(len(tokens)) - len(tokens)))
         for start in range(0, len(tokens), _ROWS):
             rows = np.minimum(start + np.arange(_ROWS), len(tokens) - 1)
             piece = to_jax(logits[torch.as_tensor(rows)].float())
-            terms.append(np.asarray(_log_probs(self._target, piece, np.array(tokens)[rows])))
+            terms.append(np.asarray(_log_probs(self._target, piece, padded, rows, context)))
         own, model = np.concatenate(terms)[: len(tokens)].sum(axis=0, dtype=np.float64)
         return float(own), float(model)
 
 
 @jax.jit
-def _log_probs(target: Target, logits: Array, tokens: Array) -> Array:
-    return jax.vmap(functools.partial(token_log_probs, target))(logits, tokens)
+def _log_probs(
+    target: Target, logits: Array, tokens: Array, places: Array, context: Array | None
+) -> Array:
+    of_token = functools.partial(token_log_probs, target)
+    return jax.vmap(of_token, (0, None, 0, None))(logits, tokens, places, context)

@@ -1,7 +1,9 @@
 """Standard errors and 95% intervals from independent repeats."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 from scipy import special
@@ -25,8 +27,11 @@ def error_bar(values: ArrayLike, exact: bool = False) -> ErrorBar:
 
     One repeat gives no interval. Nor do repeats that all agree, unless the caller knows them to
     be `exact`: ten equal draws do not show that the eleventh would be the same. Each
-    component of a vector is treated alone, and one with no interval has NaN there.
+    component of a vector is treated alone, and one with no interval has NaN there. Under
+    `jit` the figures are JAX's, and an interval that is missing is always NaN.
     """
+    if isinstance(values, jax.core.Tracer):
+        return _traced(values, exact)
     values = np.asarray(values, np.float64)
     mean = values.mean(axis=0)
     if len(values) < 2:
@@ -39,6 +44,17 @@ def error_bar(values: ArrayLike, exact: bool = False) -> ErrorBar:
         low, high = np.where(varies(values), spread, (mean - half, mean + half))
         return ErrorBar(mean, error, (low, high))
     return ErrorBar(mean, error, _only(varies(values), _interval(mean, error, len(values) - 1)))
+
+
+def _traced(values: jax.Array, exact: bool) -> ErrorBar:
+    mean: Any = values.mean(axis=0)
+    if len(values) < 2:
+        return ErrorBar(mean, None, None)
+    error: Any = values.std(axis=0, ddof=1) / len(values) ** 0.5
+    differ = jnp.ptp(values, axis=0) > ROUNDING * jnp.abs(values).max(axis=0)
+    half = float(special.stdtrit(len(values) - 1, 0.975)) * error
+    half = jnp.where(differ, half, _UNSEEN if exact else jnp.nan) + ROUNDING * jnp.abs(mean)
+    return ErrorBar(mean, error, (mean - half, mean + half))
 
 
 def varies(values: np.ndarray) -> np.ndarray:

@@ -164,6 +164,23 @@ def with_doubt(
     )
 
 
+def with_lost_mass(found: Finding, evidence: Evidence, lost: np.ndarray, within: Range) -> Finding:
+    """With room for the runs' `lost` mass [R], which the estimate counts as 0, at any value."""
+    if not lost.any():
+        return found
+    mass, mean = float(lost.mean()), found.bar.estimate
+    # It is an estimate too, made of draws.
+    most = min(mass + NORMAL_QUANTILE * np.sqrt(mass * evidence.draws.typical_weight), 1.0)
+    reach = min(within[0], 0), max(within[1], 0)
+
+    def widened(pair: Pair, by: float) -> Pair:
+        return pair[0] + by * reach[0], pair[1] + by * reach[1]
+
+    interval = found.bar.interval and inside(widened(found.bar.interval, most), reach)
+    bracket = widened(found.bracket or (mean, mean), mass)
+    return found._replace(bar=found.bar._replace(interval=interval), bracket=bracket)
+
+
 def draws_of(evidence: Evidence, offered: ErrorBars) -> Draws | None:
     """For a sampler whose single run gives an error bar."""
     if offered is ErrorBars.FROM_INDEPENDENT_DRAWS:

@@ -52,6 +52,7 @@ class Tally:
         warnings = {"one_repeat": _find(outputs, outputs.cut * 1.0).bar.std_error is None}
         warnings |= {"hidden_tokens": bool(outputs.hides_tokens.any()), "no_answer": not mass}
         warnings["unusable_weights"] = outputs.error_bars is ErrorBars.ONLY_BOUNDS
+        warnings["dead_end"] = bool(outputs.lost_mass.any())
         knows_mass = runs.log_total < np.inf and (runs.log_prob > -np.inf).any()
         record = dataclasses.replace(
             record,
@@ -62,6 +63,7 @@ class Tally:
             unfinished_mass=float(weight[outputs.cut].sum()),
             unseen_mass=float(max(1 - runs.found.sum(), 0)) if knows_mass else None,
             unfinished=int(outputs.cut.sum()),
+            lost_mass=float(outputs.lost_mass.mean()) or None,
             biased=self._biased(outputs),
             samples=[{"text": text, "weight": share} for text, share in texts],
             warnings=[code for code, applies in warnings.items() if applies],
@@ -135,9 +137,10 @@ def _find(outputs: Outputs, indicators: np.ndarray) -> Finding:
 
 
 def _doubting(outputs: Outputs, indicators: np.ndarray) -> Finding:
-    return evidence.with_doubt(
+    found = evidence.with_doubt(
         lambda own: _find(outputs, own), indicators, outputs.in_doubt, _CHANCE
     )
+    return evidence.with_lost_mass(found, outputs.evidence, outputs.lost_mass, _CHANCE)
 
 
 def _shares(runs: Evidence) -> np.ndarray:

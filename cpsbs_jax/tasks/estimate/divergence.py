@@ -11,7 +11,7 @@ from cpsbs_jax.engines.outputs import Outputs
 
 
 class Divergence:
-    """q has the same temperature as p, and no truncation."""
+    """q has the same temperature as p, and no truncation or processor."""
 
     def __init__(self, inputs: Inputs, against: Model):
         _check_same_tokens(inputs.model, check_model(against))

@@ -49,6 +49,7 @@ class Measured(NamedTuple):
     offer: Offer
     hides_tokens: np.ndarray
     dropped_mass: np.ndarray | None
+    lost_mass: np.ndarray
 
 
 def additive(log_probs: Array, cache: PyTree) -> Array:
@@ -118,6 +119,7 @@ class Scores:
             offer=Offer(outputs.error_bars),
             hides_tokens=outputs.hides_tokens,
             dropped_mass=jax.tree.map(np.asarray, beams.report.get("dropped_mass")),
+            lost_mass=outputs.lost_mass,
         )
 
 

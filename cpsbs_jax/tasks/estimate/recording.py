@@ -10,6 +10,7 @@ from cpsbs_jax.data.example import Example
 from cpsbs_jax.estimators import weighted
 from cpsbs_jax.estimators.intervals import constrained, evidence, repeats
 from cpsbs_jax.estimators.intervals.evidence import Finding
+from cpsbs_jax.estimators.intervals.single_run import assumed_range
 from cpsbs_jax.estimators.weighted import weighted_estimate
 from cpsbs_jax.grading.metrics import RANGES, reference_words
 from cpsbs_jax.records.figures import limits_of
@@ -32,12 +33,20 @@ class Recorder:
         return [self._record(example, measured[row.method], row) for row in self.scores.plan.rows]
 
     def finding(self, line: int, measured: Measured, wanted: Wanted) -> Finding | None:
-        """None for a conditional metric with no survivor."""
+        """None if there is no output to take the metric of."""
+        found, runs = self._with_doubts(line, measured, wanted), measured.evidence
+        if found is None or not measured.lost_mass.any():
+            return found
+        seen = measured.slots[wanted.metric][runs.log_weight > -np.inf]
+        within = self.scores.plan.range_of(wanted.metric) or assumed_range(seen)
+        return evidence.with_lost_mass(found, runs, measured.lost_mass, within)
+
+    def _with_doubts(self, line: int, measured: Measured, wanted: Wanted) -> Finding | None:
         plan, runs, values = self.scores.plan, measured.evidence, measured.slots[wanted.metric]
         if plan.metrics[wanted.metric] == "probability":
             return constrained.of_constraint(runs)
         found = runs.log_weight > -np.inf
-        if plan.constrained and not found.any():
+        if not found.any():
             return None
         find = functools.partial(self._finding_of, line, measured, wanted)
         if (is_bounded := self._is_bounded(measured, wanted.metric)).any():
@@ -98,9 +107,13 @@ class Recorder:
             return record
         finding = self.finding(example.line, measured, wanted)
         own_range = None if metric in RANGES else plan.range_of(metric)
-        record = dataclasses.replace(record, metric_range=own_range and list(own_range))
+        lost = float(measured.lost_mass.mean()) or None
+        record = dataclasses.replace(
+            record, metric_range=own_range and list(own_range), lost_mass=lost
+        )
         if finding is None:
-            return dataclasses.replace(record, warnings=["no_survivor"])
+            codes = ["no_survivor"] if lost is None else ["no_survivor", "dead_end"]
+            return dataclasses.replace(record, warnings=codes)
         log_weight, dropped = measured.log_weights[wanted.estimator], measured.dropped_mass
         survives, timed_out = (
             bool((log_weight > -np.inf).any()),
@@ -113,6 +126,8 @@ class Recorder:
             "hidden_tokens": metric in plan.text_metrics and measured.hides_tokens.any(),
             "metric_timeout": timed_out,
         }
+        if lost:  # that is why the weights do not sum to 1
+            warnings |= {"dead_end": True, "uneven_weights": False, "unusable_weights": False}
         estimate, std_error, interval = map(as_figure, finding.bar)
         if finding.bar.interval is not None:
             interval = as_figure(np.clip(finding.bar.interval, *limits_of(record)))

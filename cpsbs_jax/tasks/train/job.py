@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cpsbs_jax.common import plugins
+from cpsbs_jax.common.checked import listed
 from cpsbs_jax.data.example import Example
 from cpsbs_jax.engines.model import Model
+from cpsbs_jax.engines.options import ProcessorOptions
 from cpsbs_jax.records.corpus import corpus_means
 from cpsbs_jax.records.notes import Notes
 from cpsbs_jax.records.store import dated
@@ -41,6 +43,7 @@ class TrainingRun:
         notes.has_references(examples)
         notes.depends_on(input=[example.prompt for example in examples])
         notes.settings["metric_sha256"] = plugins.source_digest([options.metric, options.method])
+        notes.settings["processors_sha256"] = plugins.source_digest(listed(options.processors))
         notes.scored += zip([each.target for each in examples], self.training.pairs, strict=True)
         start = self.training.start(folder.params_like_saved(model.params))
         self.state, self.log = folder.begin(notes, start)
@@ -81,7 +84,9 @@ class TrainingRun:
 
     def _evaluate(self, model: Model, examples: Sequence[Example]) -> Entry:
         shared = "k", "temperature", "max_new_tokens", "seed", "tokenize", "metric"
-        given = {name: getattr(self._options, name) for name in shared}
+        given = {
+            name: getattr(self._options, name) for name in (*shared, *ProcessorOptions.names())
+        }
         options = EstimateOptions.of(given | {"memory_gb": self.training.decoding_gb, "repeats": 2})
         found = Estimating(model, examples, options).records()
         means = corpus_means(record for records in found for record in records)

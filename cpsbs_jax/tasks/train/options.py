@@ -2,16 +2,16 @@
 
 import dataclasses
 
-from cpsbs_jax.common.checked import Checked, option
+from cpsbs_jax.common.checked import option
 from cpsbs_jax.cps.weights import MAX_K
-from cpsbs_jax.engines.options import MAX_TOKENS, DecodeOptions
+from cpsbs_jax.engines.options import MAX_TOKENS, DecodeOptions, ProcessorOptions
 from cpsbs_jax.training.minimum_risk import BASELINES
 
 LOSSES = ("minimum_risk", "likelihood", "beam_margin", "soft_beam", "actor_critic")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TrainOptions(Checked):
+class TrainOptions(ProcessorOptions):
     loss: str = option("minimum_risk", str, f"One of {', '.join(LOSSES)}.")
     learning_rate: float = option(1e-4, float, "Adam's.", above=0)
     clip_norm: float = option(1.0, float, "A longer gradient is scaled to this length.", above=0)
@@ -36,6 +36,14 @@ class TrainOptions(Checked):
         super().__post_init__()
         if self.loss not in LOSSES:
             raise ValueError(f"there is no loss {self.loss!r}; choose from {', '.join(LOSSES)}")
+        for name in ProcessorOptions.names():
+            if getattr(self, name) is not None and self.loss not in (
+                "minimum_risk",
+                "actor_critic",
+            ):
+                raise ValueError(
+                    f"{name} is for sampling, and the loss {self.loss} does not sample"
+                )
         if (self.loss, self.baseline, self.repeats) == ("minimum_risk", "other_repeats", 1):
             raise ValueError("the other_repeats baseline needs at least 2 repeats")
 

@@ -66,7 +66,7 @@ class Recipe(NamedTuple):
 
 RECIPES = {
     "minimum_risk": Recipe(
-        lambda model, o: training.MinimumRisk(model, o.temperature, o.baseline), samples=True
+        lambda model, o: training.MinimumRisk(model, baseline=o.baseline), samples=True
     ),
     "likelihood": Recipe(lambda model, o: training.Likelihood(model)),
     "beam_margin": Recipe(
@@ -77,7 +77,7 @@ RECIPES = {
     ),
     "actor_critic": Recipe(
         lambda model, o: training.ActorCritic(
-            model, _critic_for(model), o.temperature, o.spread_penalty
+            model, _critic_for(model), spread_penalty=o.spread_penalty
         ),
         samples=True,
         trained=WithCritic(),
