@@ -1,12 +1,13 @@
 # Each target sets up what it needs in $(VENV), from Python 3.11 or later.
 PYTHON ?= python3
 VENV ?= .venv
-PYTEST = $(VENV)/bin/python -m pytest -q
+LLAMA ?= $(VENV)/llama
+PYTEST = PATH="$$PATH:$(abspath $(LLAMA))/only" $(VENV)/bin/python -m pytest -q
 
 # Lets you choose PyTorch's build, as in TORCH=torch==2.13.0.
 TORCH ?= torch
 
-.PHONY: accelerator demo docs h100 test test-all test-slow lint
+.PHONY: accelerator demo docs h100 llama server test test-all test-slow lint
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/cpsbs sample --input=examples/demo.en --method=cpsbs --k=5 --temperature=0.3
@@ -33,6 +34,18 @@ h100: $(VENV)/.installed
 	$(VENV)/bin/python -m pip install -q --upgrade --no-deps --target $(VENV)/cuda \
 		jax-cuda13-pjrt==$$($(VENV)/bin/python -c 'import jaxlib; print(jaxlib.__version__)')
 	CUDA_PJRT=$(VENV)/cuda $(VENV)/bin/python -m benchmarks --benchmark=h100 $(ARGS)
+
+# Installs llama.cpp, converts a small checkpoint, serves it on this machine, and asks it questions.
+server: $(VENV)/.tools llama
+	PATH="$(abspath $(LLAMA))/only:$$PATH" $(VENV)/bin/python -m benchmarks.llama \
+		HuggingFaceTB/SmolLM2-135M-Instruct $(VENV)/bin/cpsbs answers --flagfile=examples/server.flags
+
+llama: $(LLAMA)/only/llama-server
+
+# Needs micromamba. The link leaves that environment's other programs off the PATH.
+$(LLAMA)/only/llama-server:
+	micromamba create -q -y -p $(abspath $(LLAMA))/env -c conda-forge 'llama.cpp=*=cpu*'
+	mkdir -p $(@D) && ln -sf ../env/bin/llama-server $@
 
 docs: $(VENV)/.installed
 	$(VENV)/bin/python -m pip install -q --no-compile -e '.[docs]'

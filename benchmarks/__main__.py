@@ -14,9 +14,11 @@ from benchmarks import (
     h100,
     lengths,
     memory,
+    page,
     parts,
     profile,
     rare_events,
+    server,
     tables,
     tuning,
 )
@@ -45,6 +47,8 @@ BENCHMARKS = {
     "rare_events": rare_events.run,
     "look_ahead": rare_events.tune,
     "constrained": constrained.run,
+    "server": server.run,
+    "page": page.run,
     "agreement": agreement.run,
 }
 

@@ -23,8 +23,6 @@ from cpsbs_jax.engines.loading import load as load
 from cpsbs_jax.engines.model import Model as Model
 from cpsbs_jax.grading.metrics import diversity as diversity
 from cpsbs_jax.models.transformer import Prompt as Prompt
-from cpsbs_jax.records.corpus import corpus_means as corpus_means
-from cpsbs_jax.records.jsonl import read_records as read_records
 from cpsbs_jax.records.kinds import Answers as Answers
 from cpsbs_jax.records.kinds import Comparison as Comparison
 from cpsbs_jax.records.kinds import Decision as Decision
@@ -35,6 +33,8 @@ from cpsbs_jax.records.kinds import Sample as Sample
 from cpsbs_jax.records.kinds import Score as Score
 from cpsbs_jax.records.page.html import report as report
 from cpsbs_jax.records.results import Results as Results
+from cpsbs_jax.records.results import corpus_means as corpus_means
+from cpsbs_jax.records.results import read_records as read_records
 from cpsbs_jax.search.loop import decode as decode
 from cpsbs_jax.search.scoring import sequence_log_probs as sequence_log_probs
 from cpsbs_jax.strategies.length_model import LengthModel as LengthModel

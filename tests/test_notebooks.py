@@ -1,5 +1,8 @@
 import importlib.util
+import os
 import subprocess
+import sys
+from pathlib import Path
 from unittest import mock
 
 import nbformat
@@ -8,7 +11,7 @@ from nbclient import NotebookClient
 
 from tests.support import ROOT
 
-NAMES = ["tour", "evaluation", "inside"]
+NAMES = ["tour", "evaluation", "inside", "own_model"]
 
 
 def read(name):
@@ -27,6 +30,14 @@ def test_notebook_runs(name, monkeypatch, tmp_path):
     notebook = read(name)
     NotebookClient(notebook, timeout=600).execute(cwd=tmp_path)
     assert code(notebook)[-1].outputs
+    if name == "own_model":  # its last cell has a command for the model that it wrote
+        for file in ("sources.txt", "references.txt"):
+            (tmp_path / file).write_text("a b\nc d\n")
+        command = notebook.cells[-1].source.partition("```sh")[2].removesuffix("```")
+        monkeypatch.setenv("CLONE", str(ROOT))
+        monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+        subprocess.run(command, shell=True, check=True, cwd=tmp_path)
+        assert (tmp_path / "rmse" / "summary.csv").exists()
 
 
 @pytest.mark.parametrize("name", [*NAMES, "accelerator"])

@@ -40,7 +40,7 @@ def early_letters(text, references=()):
 
 
 @pytest.mark.parametrize(
-    ("kind", "mode", "options"),
+    "case",
     first_is_fast(
         [
             ("sglang", "tempered", {"temperature": 1.5}),
@@ -49,7 +49,9 @@ def early_letters(text, references=()):
         ]
     ),
 )
-def test_estimates_are_those_of_the_model_itself(tokenizer, kind, mode, options):
+def test_estimates_are_those_of_the_model_itself(tokenizer, case):
+    kind, mode, options = case
+
     def graded(text):
         return early_letters(text.partition(options.get("stop", "!"))[0])
 

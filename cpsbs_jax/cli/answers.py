@@ -14,4 +14,5 @@ def run(
 ) -> None:
     Tally(options)  # a mistake is refused before the model loads
     examples = files.examples(options, engine.chat, gold.references)
-    watch(Answering(engine.model_unless(options.samples, files), examples, options), sums_up=True)
+    job = Answering(engine.model_unless(options.samples, files), examples, options)
+    watch(job, sums_up=True, data=files.input, references=gold.references)

@@ -3,9 +3,10 @@
 import dataclasses
 
 from cpsbs_jax.cli import terminal
-from cpsbs_jax.cli.display import Display
+from cpsbs_jax.cli.display import Display, show_sentence
 from cpsbs_jax.common.checked import option
 from cpsbs_jax.data.options import FileOptions
+from cpsbs_jax.records import paths, summary
 from cpsbs_jax.records.kinds import Comparison
 from cpsbs_jax.records.notices import WARNINGS
 from cpsbs_jax.tasks.compare import compare
@@ -27,6 +28,8 @@ def run(own: CompareFlags) -> None:
         raise ValueError("--a and --b are required")
     found, notes = compare(own.a, own.b, own.output, own.encoding, own.overwrite)
     Display(Comparison, has_rows=not own.output).add(found)
+    if own.output not in paths.STANDARD_OUTPUT:
+        show_sentence(summary.verdict(found[0]))
     codes = dict.fromkeys(code for record in found for code in record.warnings)
     for note in [*notes, *(WARNINGS.get(code, code) for code in codes)]:
         terminal.say(f"warning: {note}")

@@ -1,6 +1,7 @@
 """Records as a table for people, a few rows at a time."""
 
 import sys
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,9 @@ import numpy as np
 from tqdm import tqdm
 
 from cpsbs_jax.cli.terminal import printable
+from cpsbs_jax.records import summary
 from cpsbs_jax.records.kinds import Answers, Comparison, Decision, Estimate, Rescored, Sample, Score
+from cpsbs_jax.records.words import ELSEWHERE, HERE
 
 _LAYOUTS = {
     Sample: ("{:>5} {:>6} {:>9} {:>10}  {}", "line", "repeat", "log_prob", "weight", "text"),
@@ -20,7 +23,7 @@ _LAYOUTS = {
     Answers: ("{:>5} {:>8}  {:<18} {}", "line", "correct", "95% interval", "answers"),
     Comparison: (
         "{:<16} {:>9} {:>9} {:>10}  {:<20} {:<20} {}",
-        *("metric", "a", "b", "a - b", "on these inputs", "on others like them", ""),
+        *("metric", "a", "b", "a - b", HERE, ELSEWHERE, ""),
     ),
     Decision: ("{:>5} {:>9}  {}", "line", "utility", "text"),
     Rescored: ("{:>5} {:>9}  {}", "line", "score", "text"),
@@ -28,7 +31,7 @@ _LAYOUTS = {
 
 
 _MEANS = "{:<16} {:>9}  {:<20} {:<20} {}"
-_MEANS_HEADER = "corpus mean", "estimate", "on these inputs", "on others like them", ""
+_MEANS_HEADER = "corpus mean", "estimate", HERE, ELSEWHERE, ""
 
 
 class Display:
@@ -53,6 +56,12 @@ class Display:
         if rows and sums_up and (not self._means_are_rows or means[0].interval_over_inputs):
             gap = [("",) * 5] if self._has_rows else []
             _show(_MEANS, [*gap, _MEANS_HEADER, *rows])
+        if means and sums_up:
+            show_sentence(summary.of_mean(means[0]))
+
+
+def show_sentence(sentence: str) -> None:
+    _show("{}", [("",), *((line,) for line in textwrap.wrap(printable(sentence), 100))])
 
 
 def _show(layout: str, rows: list[tuple]) -> None:

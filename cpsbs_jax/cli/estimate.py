@@ -17,7 +17,5 @@ def run(
     if options.samples is None:
         Plan(options, examples or [])  # a mistake is refused before the model loads
     job = Estimating(engine.model_unless(options.samples, files), examples, options)
-    watch(
-        job,
-        sums_up=options.has_fields or options.budget is not None or "wer" in listed(options.metric),
-    )
+    sums_up = options.has_fields or options.budget is not None or "wer" in listed(options.metric)
+    watch(job, sums_up=sums_up, data=files.input, references=gold.references)

@@ -43,4 +43,4 @@ def run(
     else:
         candidates = Sampling(engine.model_for(files), examples, options)
     job = Deciding(candidates, options.pseudo_references, options, options.beam_candidates)
-    watch(job, text.text_output, sums_up=True)
+    watch(job, text.text_output, sums_up=True, data=files.input, references=gold.references)

@@ -9,4 +9,4 @@ FLAGS = InputFlags, TextFlags, EngineFlags, SampleOptions
 
 def run(files: InputFlags, text: TextFlags, engine: EngineFlags, options: SampleOptions) -> None:
     examples = files.examples(options, engine.chat)
-    watch(Sampling(engine.model_for(files), examples, options), text.text_output)
+    watch(Sampling(engine.model_for(files), examples, options), text.text_output, data=files.input)

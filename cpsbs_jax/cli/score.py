@@ -23,4 +23,8 @@ def run(files: InputFlags, own: TargetFlags, engine: EngineFlags, options: Score
     sources, beside = files.read(options, [own.targets] if own.targets else [])
     examples = examples_of(sources, None, options, engine.chat)
     targets = beside and [target for (target,) in beside]
-    watch(Scoring(engine.model_for(files), examples, targets, options))
+    watch(
+        Scoring(engine.model_for(files), examples, targets, options),
+        data=files.input,
+        targets=own.targets,
+    )

@@ -22,8 +22,8 @@ class TextFlags(Checked):
     )
 
 
-def watch(job: Job, text_output: str | None = None, sums_up: bool = False) -> None:
-    """With `sums_up`, the terminal gets the corpus means with both of their intervals."""
+def watch(job: Job, text_output: str | None = None, sums_up: bool = False, **files: object) -> None:
+    """With `sums_up`, the terminal gets the corpus means. `files` are the data's, by their role."""
     output = job.options.output
     if {text_output, output} <= set(paths.STANDARD_OUTPUT):
         raise ValueError("only one of --output and --text_output can be standard output")
@@ -36,7 +36,7 @@ def watch(job: Job, text_output: str | None = None, sums_up: bool = False) -> No
     display = Display(job.kind, has_rows=has_table)
     watcher = _Watcher(job, display, collects_texts=bool(text_output))
     try:
-        outcome = run(job, watcher, text_output)
+        outcome = run(job, watcher, text_output, files)
     finally:
         watcher.bar.close()
     if jax.process_index():

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable
 
 import numpy as np
 
@@ -12,28 +11,7 @@ from cpsbs_jax.grading.corpus_scores import CorpusScore, middle_95
 from cpsbs_jax.grading.metrics import SACREBLEU_METRICS
 from cpsbs_jax.records.figures import Name, limits_of, range_of, terms_of
 from cpsbs_jax.records.kinds import Answers, Decision, Estimate, as_figure
-from cpsbs_jax.records.results import Results
 from cpsbs_jax.text.thoughts import after_thought
-
-
-def corpus_means(estimates: Iterable[Estimate | Answers | Decision]) -> Results[Estimate]:
-    """The mean over the non-blank lines, for each method, estimator and metric.
-
-    Args:
-        estimates: Records of `estimate`, where `wer` adds `pooled_wer`; or of `answers`, whose
-            metrics are `correct`, pass@k, maj@k and `majority_correct`; or of `mbr` with
-            references, which give sacrebleu's corpus BLEU and chrF.
-
-    Returns:
-        Records whose `line` is None, with the lines' totals and warnings. `interval` is for these
-        inputs: Welch's, from Var = Σ Var(line) / lines². A line with no survivor counts in it at
-        the metric's whole range. `interval_over_inputs` is for others like them, from the spread
-        between the lines. If the lines have groups, the means with each `group` follow.
-    """
-    corpus = Corpus()
-    for record in estimates:
-        corpus.add(record)
-    return corpus.means()
 
 
 @dataclasses.dataclass
@@ -91,8 +69,8 @@ class Corpus:
             if term is not None:
                 lines.add(record, name, term)
 
-    def means(self) -> Results[Estimate]:
-        means: Results[Estimate] = Results()
+    def means(self) -> list[Estimate]:
+        means: list[Estimate] = []
         for group, figures in self._figures.items():
             known = ((Name(*name, own.unbiased), own) for name, own in figures.items() if own.terms)
             means += _never_falling([self._mean(name, own, group) for name, own in known])

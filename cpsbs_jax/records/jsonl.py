@@ -89,16 +89,6 @@ def from_line(line: str | bytes, kind: type[Record]) -> Record:
         raise ValueError(str(error)) from None
 
 
-def read_records(path: paths.Name, encoding: str = "utf-8") -> list[Any]:
-    """The records of a file that a command wrote, as the classes that the calls return.
-
-    Args:
-        path: The file, or "-" for standard input.
-        encoding: Its encoding.
-    """
-    return list(each_record(path, encoding))
-
-
 def each_record(stored: Stored[Any], encoding: str, kind: type | None = None) -> Iterator[Any]:
     """Records of this `kind`, or else all of the first one's."""
     what = "`cpsbs sample`" if kind is Sample else "a cpsbs command"
@@ -147,7 +137,7 @@ def notes_of(records: object) -> dict[str, Any]:
 
 def refuse_unfinished(records: object) -> None:
     notes = notes_of(records)
-    if notes.get("complete") is False:
+    if notes.get("complete") is False and isinstance(records, str | os.PathLike):
         command = notes["settings"].get("command")
         raise ValueError(
             f"the run that wrote {records} did not finish, so lines are missing; to finish it, "

@@ -103,6 +103,8 @@ class Score:
     log_prob: float | None  # −inf, written as null, if a truncation excludes the target
     model_log_prob: float | None
     id: Id | None = added()
+    source: str | None = added()
+    text: str | None = added()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,6 +140,7 @@ class Estimate:
     signature: str | None = added()  # of a corpus score of sacrebleu's
     metric_range: list[float] | None = added()  # where the metric's name does not say it
     bias: Figure = added()  # see `Chance`
+    unseen_mass: float | None = added()  # of the sequences that no run found
     lost_mass: float | None = added()  # see `Sample`
     effort: float | None = added()  # under `corpus_error`: one over the weight of a draw
 
@@ -210,6 +213,12 @@ class Comparison:
     # The mean mass of the outputs that the length limit cut, on each side that has any.
     a_unfinished_mass: float | None = added()
     b_unfinished_mass: float | None = added()
+    names: list[str] = added(list)  # of a and b
+    of_choices: bool | None = added()  # it compares corpus scores of `mbr`
+    # On the first metric's record alone.
+    settings: list[dict[str, str]] = added(list)  # of a and b, in words
+    higher: list[int] = added(list)  # on how many inputs a is higher, and on how many b is
+    rows: list[dict[str, Any]] = added(list)  # the inputs on which they differ most
 
 
 @dataclasses.dataclass(frozen=True)
@@ -223,7 +232,7 @@ class Decision:
     unfinished: int = 0
     warnings: list[str] = added(list)
     id: Id | None = added()
-    # Where there are references, all that a corpus score and a comparison need.
+    # With the source, all that a corpus score and a comparison need.
     references: list[str] = added(list)
     source: str | None = added()
     tokenize: str | None = added()
@@ -239,3 +248,4 @@ class Rescored:
     score: float | None
     top: list[dict[str, Any]]  # the best few, each with `text`, `score` and its `parts`
     id: Id | None = added()
+    source: str | None = added()

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -63,6 +63,16 @@ class Notes:
         for name in (name for name in used if name not in _PLACES):
             self.settings[name] = _plain(getattr(options, name))
         self.settings |= inputs.model.loaded_with if inputs else {}
+
+    def has_origin(self, files: Mapping[str, object], saved: Saved | None) -> None:
+        """What the data are called, and how saved samples were drawn. A folder is left out."""
+        names = {**files, "samples": saved and saved.name}
+        known = {role: listed(own) for role, own in names.items() if own}
+        if saved and (drawn := saved.notes.get("settings")):
+            self.facts["sampled"] = {**saved.notes.get("files", {}), **saved.notes.get("table", {})}
+            self.facts["sampled"] |= {n: own for n, own in drawn.items() if "sha256" not in n}
+        if known:
+            self.facts["files"] = {role: [Path(n).name for n in own] for role, own in known.items()}
 
     def in_brief(self) -> dict[str, Any]:
         return {"settings": self.settings, "complete": True} | self.facts

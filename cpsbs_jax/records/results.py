@@ -2,11 +2,15 @@
 
 import html
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from cpsbs_jax.records import paths, summary, words
+from cpsbs_jax.records.corpus import Corpus
 from cpsbs_jax.records.flat import Row, rows_of
+from cpsbs_jax.records.jsonl import each_record, notes_of
+from cpsbs_jax.records.kinds import Answers, Decision, Estimate
 
 if TYPE_CHECKING:
     import pandas
@@ -14,13 +18,39 @@ if TYPE_CHECKING:
 Record = TypeVar("Record")
 
 _ROWS_SHOWN, _CHARACTERS_SHOWN = 30, 160
-_NOT_SHOWN = ("tokens", "top", "variance", "biased", "effective_sample_size", "unfinished")
+_NOT_SHOWN: tuple[str, ...] = (
+    "tokens",
+    "top",
+    "variance",
+    "biased",
+    "effective_sample_size",
+    "unfinished",
+)
+_NOT_SHOWN += ("rows", "settings", "metric_range", "bias")
+_HEADINGS = {
+    "correct": words.metric_name("correct"),
+    "majority": "likeliest answer",
+    "majority_probability": "its probability",
+    "unseen_mass": "unseen",
+    "interval_low": "95% interval from",
+    "interval_high": "to",
+    "correct_low": "95% interval from",
+    "correct_high": "to",
+    "interval_over_inputs_low": f"{words.ELSEWHERE}, from",
+    "interval_over_inputs_high": "to",
+}
 
 
 class Results(list[Record]):
     """A list of records. Its `notes` say what was run, as those beside a command's output do."""
 
     notes: Mapping[str, Any] = MappingProxyType({})
+
+    @property
+    def summary(self) -> str:
+        """The result in a plain sentence, as at the top of its page."""
+        lines = [record for record in self if getattr(record, "line", None)]
+        return summary.headline(self, corpus_means(cast(list, lines)))
 
     def to_pandas(self) -> "pandas.DataFrame":
         """A row for each record, or for samples a row for each hypothesis. It needs pandas."""
@@ -35,19 +65,57 @@ class Results(list[Record]):
             n for row in rows for n, value in row.items() if value not in (None, [])
         )
         shown = [name for name in names if name not in _NOT_SHOWN]
-        head = "".join(f"<th>{html.escape(name)}</th>" for name in shown)
+        head = "".join(f"<th>{html.escape(_HEADINGS.get(name, name))}</th>" for name in shown)
         body = "".join(
             "<tr>" + "".join(f"<td>{_cell(name, row.get(name))}</td>" for name in shown) + "</tr>"
             for row in rows[:_ROWS_SHOWN]
         )
         more = f"<p>The first {_ROWS_SHOWN} rows; see to_pandas().</p>" * (len(rows) > _ROWS_SHOWN)
         # The classes keep a notebook from reading a user's $ signs as mathematics.
-        return f'<table class="tex2jax_ignore mathjax_ignore"><tr>{head}</tr>{body}</table>{more}'
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><p>{html.escape(self.summary)}</p>'
+            f"<table><tr>{head}</tr>{body}</table>{more}</div>"
+        )
+
+
+def corpus_means(estimates: Iterable[Estimate | Answers | Decision]) -> Results[Estimate]:
+    """The mean over the non-blank lines, for each method, estimator and metric.
+
+    Args:
+        estimates: Records of `estimate`, where `wer` adds `pooled_wer`; or of `answers`, whose
+            metrics are `correct`, pass@k, maj@k and `majority_correct`; or of `mbr` with
+            references, which give sacrebleu's corpus BLEU and chrF.
+
+    Returns:
+        Records whose `line` is None, with the lines' totals and warnings. `interval` is for these
+        inputs: Welch's, from Var = Σ Var(line) / lines². A line with no survivor counts in it at
+        the metric's whole range. `interval_over_inputs` is for others like them, from the spread
+        between the lines. If the lines have groups, the means with each `group` follow.
+
+    Example:
+        >>> (mean,) = corpus_means(estimate(model, sources, references, metric="bleu", budget=64))
+    """
+    corpus = Corpus()
+    for record in estimates:
+        corpus.add(record)
+    return Results(corpus.means())
+
+
+def read_records(path: paths.Name, encoding: str = "utf-8") -> Results[Any]:
+    """The records of a file that a command wrote, as the classes that the calls return.
+
+    Args:
+        path: The file, or "-" for standard input.
+        encoding: Its encoding.
+    """
+    records = Results(each_record(path, encoding))
+    records.notes = notes_of(path)
+    return records
 
 
 def _cell(name: str, value: Any) -> str:
     if name == "answers" and value:
         value = [f"{each['answer']} ({each['probability']:.2f})" for each in value[:3]]
     items = value if isinstance(value, list) else [] if value is None else [value]
-    text = ", ".join(f"{item:.4g}" if isinstance(item, float) else str(item) for item in items)
+    text = ", ".join(words.number(item) if isinstance(item, float) else str(item) for item in items)
     return html.escape(text[:_CHARACTERS_SHOWN] + "…" * (len(text) > _CHARACTERS_SHOWN))

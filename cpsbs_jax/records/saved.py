@@ -17,7 +17,7 @@ from cpsbs_jax.data.pairing import first_mismatch
 from cpsbs_jax.engines.outputs import Outputs
 from cpsbs_jax.estimators.weighted import weights_are_uneven
 from cpsbs_jax.records import plain_samples
-from cpsbs_jax.records.jsonl import Stored, digest_line, each_record, refuse_unfinished
+from cpsbs_jax.records.jsonl import Stored, digest_line, each_record, notes_of, refuse_unfinished
 from cpsbs_jax.records.kinds import Sample
 from cpsbs_jax.strategies import Trunks
 from cpsbs_jax.strategies.named import METHODS, SERVER_METHOD
@@ -38,6 +38,7 @@ class Saved:
     def __init__(self, stored: Stored[Sample], encoding: str = "utf-8"):
         self.name = os.fspath(stored) if isinstance(stored, str | os.PathLike) else None
         refuse_unfinished(stored)
+        self.notes = notes_of(stored)
         self.warnings: list[str] = []
         self.table: Sequence[Example] | None = None
         self._packed: list[bytes] = []

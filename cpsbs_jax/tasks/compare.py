@@ -7,16 +7,19 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from cpsbs_jax.common import storage
+from cpsbs_jax.data.example import Example
 from cpsbs_jax.data.pairing import first_mismatch
 from cpsbs_jax.estimators.intervals import pooling
 from cpsbs_jax.estimators.intervals.bounds import Range
 from cpsbs_jax.estimators.intervals.pooling import Term
 from cpsbs_jax.grading.corpus_scores import middle_95
+from cpsbs_jax.grading.metrics import text_metric
 from cpsbs_jax.records import paths
 from cpsbs_jax.records.corpus import scores_of
-from cpsbs_jax.records.figures import Name, range_of, terms_of
+from cpsbs_jax.records.figures import Name, chances_of, range_of, terms_of
 from cpsbs_jax.records.jsonl import Stored, each_record, notes_of, refuse_unfinished, to_line
 from cpsbs_jax.records.kinds import Answers, Comparison, Decision, Estimate, as_figure
+from cpsbs_jax.tasks.differences import Figure, described, names_of
 
 Graded: TypeAlias = Estimate | Answers | Decision
 
@@ -63,6 +66,7 @@ class _Column:
     warnings: list[str] = dataclasses.field(default_factory=list)
     cut_mass: float = 0.0
     within: Range | None = None
+    figures: dict[str, Figure] = dataclasses.field(default_factory=dict)  # unless it is a vector
 
 
 def compare(
@@ -79,10 +83,16 @@ def compare(
     notes: list[str] = []
     if any(isinstance(record, Decision) for record in pairs[0]):
         found = _of_choices(pairs)
+        figures = _figures_of_choices(pairs, found[0].metric)
     else:
         seeds = ours.setting("seed"), theirs.setting("seed")
         shares_keys = None in seeds or seeds[0] == seeds[1]
-        found = _of_means(_columns(ours, notes), _columns(theirs, notes), shares_keys, notes)
+        columns = _columns(ours, notes), _columns(theirs, notes)
+        found = _of_means(*columns, shares_keys, notes)
+        first, second = (own[found[0].metric].figures for own in columns)
+        figures = [(own, second[name]) for name, own in first.items() if name in second]
+    runs = ours.notes, theirs.notes
+    found = described(found, names_of((a, b), runs), runs, figures)
     if output:
         paths.write_text(output, "".join(map(to_line, found)), overwrite)
     return found, notes
@@ -151,11 +161,20 @@ def _columns(side: _Side, notes: list[str]) -> dict[str, _Column]:
                 column.warnings += record.warnings
                 column.cut_mass += record.unfinished_mass or 0
                 column.within = range_of(name.metric, record)
+                if not term.estimate.ndim:
+                    own = Figure(record, float(term.estimate), _interval_of(record, name.metric))
+                    column.figures[side.input_of(record)] = own
     for column in (column for column in columns.values() if column.terms):
         unknown = Term.unknown(list(column.terms.values()), column.within)
         for record in (own for own in side.records if "no_survivor" in own.warnings):
             column.terms.setdefault(side.input_of(record), unknown)
     return columns
+
+
+def _interval_of(record: Estimate | Answers, metric: str) -> list[float] | None:
+    if isinstance(record, Estimate):
+        return record.interval
+    return chance["interval"] if (chance := chances_of(record).get(metric)) else None
 
 
 def _of_means(
@@ -209,5 +228,15 @@ def _of_choices(pairs: list[tuple[Any, Any]]) -> list[Comparison]:
     for metric, a, b in zip(ours, ours.values(), theirs.values(), strict=True):
         wider = middle_95(a.resampled() - b.resampled(), len(scored))
         figures = a.score - b.score, None, wider, a.score, b.score
-        found.append(Comparison(metric, *figures, len(scored), unbiased=True))
+        found.append(Comparison(metric, *figures, len(scored), unbiased=True, of_choices=True))
     return found
+
+
+def _figures_of_choices(pairs: list[tuple[Any, Any]], metric: str) -> list[tuple[Figure, Figure]]:
+    """Each chosen output's own score."""
+
+    def figure(own: Decision) -> Figure:
+        score = text_metric(metric, own.tokenize or "13a")
+        return Figure(own, score([own.text], Example(own.line, references=own.references))[0])
+
+    return [(figure(a), figure(b)) for a, b in pairs if a.references and b.references]

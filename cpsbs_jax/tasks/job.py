@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import jax
@@ -17,6 +17,7 @@ from cpsbs_jax.records.corpus import Corpus
 from cpsbs_jax.records.kinds import Answers, Estimate
 from cpsbs_jax.records.notes import Notes
 from cpsbs_jax.records.notices import Notices
+from cpsbs_jax.records.saved import Saved
 from cpsbs_jax.records.store import OutputOptions
 from cpsbs_jax.tasks.spending.spender import Spender
 
@@ -31,6 +32,7 @@ class Job(abc.ABC, Generic[Record]):
     records_per_input = 1
     warnings: Sequence[str] = ()  # what is known before the run, from its inputs
     inputs: Inputs | None = None  # if it decodes
+    saved: Saved | None = None  # if it reads samples
     spender: Spender | None = None  # under `corpus_error`
 
     @property
@@ -67,14 +69,20 @@ class Outcome(NamedTuple):
     notes: dict[str, object]  # those that need no digest
 
 
-def run(job: Job, listener: Listener, text_output: str | None = None) -> Outcome:
-    """Runs what the job's output still lacks. Nothing that the job reads is written over."""
+def run(
+    job: Job, listener: Listener, text_output: str | None = None, files: Mapping[str, object] = {}
+) -> Outcome:
+    """Runs what the job's output still lacks. Nothing that the job reads is written over.
+
+    `files` has the names of the data, for the notes.
+    """
     notes, outputs = Notes(job.command, job.options.output), [job.options.output, text_output]
     if any(outputs):
         job.describe(notes)
         paths.check_outputs(outputs, notes.files)
     else:
         notes.has_brief(job.options, job.inputs)
+    notes.has_origin(files, job.saved)
     with contextlib.closing(job):
         return _run(job, notes, listener)
 

@@ -63,6 +63,7 @@ class Deciding(Job[Decision]):
         self._candidates, self.options, self._pools, self._search = candidates, options, None, None
         self.examples, self.warnings = candidates.examples, list(candidates.warnings)
         self.inputs = candidates.inputs if isinstance(candidates, Sampling) else None
+        self.saved = candidates if isinstance(candidates, Saved) else None
         self._tokenize = options.tokenize or tokenizer_for(self.examples)
         if search_width and isinstance(candidates, Sampling):
             searching = _search_options(candidates.options, search_width)
@@ -102,8 +103,9 @@ class Deciding(Job[Decision]):
         for example, samples, searched in zip(examples, lines, found, strict=False):
             references = self._pools.of(example) if self._pools else samples
             decision = decide(example, [*samples, *searched], references, self.options)
+            decision = dataclasses.replace(decision, source=example.text or None)
             if example.golds:
-                known = {"source": example.text, "tokenize": self._tokenize, "group": example.group}
+                known = {"tokenize": self._tokenize, "group": example.group}
                 decision = dataclasses.replace(
                     decision, references=example.golds, **cast(dict, known)
                 )

@@ -69,6 +69,7 @@ class Rescoring(Job[Rescored]):
 
     def __init__(self, saved: Saved, scorers: Sequence[Scorer], options: RescoreOptions):
         self._saved, self._scorers, self.options = saved, scorers, options
+        self.saved = saved
         self.examples, self.warnings = saved.examples, list(saved.warnings)
         self._candidates = [_distinct(saved.of(example)) for example in self.examples]
         sizes = TargetOptions(batch_size=options.batch_size, memory_gb=options.memory_gb)
@@ -100,7 +101,11 @@ class Rescoring(Job[Rescored]):
             ranked.sort(key=lambda entry: -entry["score"])
             best: dict = ranked[0] if ranked else {"text": "", "score": None}
             top = ranked[: self.options.top]
-            yield [Rescored(example.line, best["text"], best["score"], top, id=example.id)]
+            yield [
+                Rescored(
+                    example.line, best["text"], best["score"], top, example.id, example.text or None
+                )
+            ]
 
     def _pairs(self, scorer: Scorer) -> list[Pair]:
         model, pairs, warnings = scorer.model, [], InputWarnings(scorer.model)

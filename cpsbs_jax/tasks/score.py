@@ -61,9 +61,10 @@ class Scoring(Job[Score]):
         found = log_probs(self._scorer, self._pairs, skip)
         for example, pair, own in zip(self.examples[skip:], self._pairs[skip:], found, strict=True):
             log_prob, model_log_prob = own or (None, None)
-            yield [
-                Score(example.line, pair[1] if own else [], log_prob, model_log_prob, example.id)
-            ]
+            source = self._model.source_text(example.question or "")
+            text = self._model.source_text(self._targets[example.line - 1])
+            tokens, texts = pair[1] if own else [], (source or None, text or None)
+            yield [Score(example.line, tokens, log_prob, model_log_prob, example.id, *texts)]
 
 
 def log_probs(

@@ -57,6 +57,12 @@ class Evidence(NamedTuple):
         return found_mass(self.log_prob - self.log_total, self.identity)
 
     @property
+    def unseen_mass(self) -> float | None:
+        """The share of what counts that no run found; None where there is no telling."""
+        is_known = self.log_total < np.inf and (self.log_prob > -np.inf).any()
+        return float(max(1 - self.found.sum(), 0)) if is_known else None
+
+    @property
     def is_whole(self) -> bool:
         """Whether the runs found every sequence that counts."""
         return bool(self.found.sum() > 1 - 1.5 * SLACK)

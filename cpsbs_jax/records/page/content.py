@@ -1,139 +1,152 @@
-"""What a page shows of each kind of record, as plain data for its script."""
+"""What a page shows, as plain data for its script. Every figure is already in its words."""
 
-import itertools
-import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cpsbs_jax.records.corpus import corpus_means
-from cpsbs_jax.records.flat import Row, rows_of
-from cpsbs_jax.records.jsonl import to_json
-from cpsbs_jax.records.kinds import Answers, Comparison, Estimate, Sample
-from cpsbs_jax.records.notices import Notices
+import numpy as np
 
-# The lists of answers and samples share this many bytes, evenly between the inputs.
-_LIST_BYTES = 7_000_000
-_LEAST_LISTED, _LONGEST_TEXT = 2, 1000
-_COLUMNS = (
-    *(
-        "line",
-        "id",
-        "group",
-        "source",
-        "majority",
-        "majority_probability",
-        "correct",
-        "entropy",
-        "method",
-    ),
-    *("estimator", "metric", "estimate", "interval_low", "interval_high", "text", "outputs"),
-    *("log_prob", "expected_utility", "score", "unfinished_mass", "warnings"),
-)
+from cpsbs_jax.records import summary, words
+from cpsbs_jax.records.figures import range_of
+from cpsbs_jax.records.kinds import Comparison, Estimate
+from cpsbs_jax.records.notices import WARNINGS, Notices
+from cpsbs_jax.records.page.rows import Data, table_of
+from cpsbs_jax.records.results import corpus_means
+from cpsbs_jax.records.words import ELSEWHERE, HERE, number, span
+
+_BARS = 10
 
 
-def content(records: Sequence[Any]) -> dict[str, Any]:
-    kind = type(records[0]) if records else None
-    if kind is Comparison:
-        return {
-            "figures": list(map(_comparison, records)),
-            "columns": [],
-            "inputs": [],
-            "warnings": [],
-        }
-    groups = [[record] for record in records]
-    if kind is Sample:
-        groups = [list(own) for _, own in itertools.groupby(records, lambda record: record.line)]
-    rows, room = list(map(_row, groups)), _LIST_BYTES // max(len(groups), 1)
-    columns = [n for n in _COLUMNS if any(row.get(n) not in (None, [], 0) for row in rows)]
+def content(records: Sequence[Any], notes: Mapping[str, Any]) -> Data:
+    """`notes` are those of the run, if it has any."""
+    is_comparison = bool(records) and isinstance(records[0], Comparison)
+    are_means = bool(records) and isinstance(records[0], Estimate) and records[0].line is None
+    means = records if are_means else corpus_means(records)
+    data: Data = {"headline": summary.headline(records, means), "purpose": words.purpose(notes)}
+    data["table"] = table_of(records) if records and not are_means else None
+    data |= (
+        _of_comparison(records) if is_comparison else _of_run(records, means, notes, data["table"])
+    )
+    if notes.get("complete") is False:
+        data["warnings"].insert(0, "the run did not finish, so inputs are missing")
+    data["warnings"] = [f"{own[:1].upper()}{own[1:]}." for own in data["warnings"]]
+    data["terms"] = _terms(data, records if is_comparison else means)
+    return data
+
+
+def _of_run(
+    records: Sequence[Any], means: Sequence[Estimate], notes: Mapping[str, Any], table: Data | None
+) -> Data:
+    figures = [_figure(mean, means) for mean in means if mean.metric != "pass@1"]
+    settings = [[name, value] for name, value in words.what_was_run(notes).items()]
     return {
-        "figures": list(map(_mean, corpus_means(records))),
-        "columns": columns,
-        "inputs": [
-            {"cells": [_short(row.get(name)) for name in columns]} | _details(group, room)
-            for row, group in zip(rows, groups, strict=True)
-        ],
-        "warnings": Notices(records).messages(),
+        "picture": table and _histogram(table, means[0] if means else None),
+        "figures": [["figure", "value", f"95% interval {HERE}", ELSEWHERE], *figures]
+        if means
+        else [],
+        "settings": settings,
+        "warnings": list(dict.fromkeys([*notes.get("warnings", ()), *Notices(records).messages()])),
+        "tableTitle": "Each input",
     }
 
 
-def _mean(mean: Estimate) -> Row:
-    of_answers = mean.method == "answers"
-    name = mean.metric if of_answers else f"{mean.metric} ({mean.method}, {mean.estimator})"
-    return _figure(name if mean.group is None else f"{name}: {mean.group}", mean.estimate, mean)
-
-
-def _comparison(record: Comparison) -> Row:
-    cut = (record.a_unfinished_mass or 0, record.b_unfinished_mass or 0)
-    note = " (cut: {:.0%} of a, {:.0%} of b)".format(*cut) if any(cut) else ""
-    return _figure(f"{record.metric}: a − b{note}", record.difference, record)
-
-
-def _figure(name: str, value: Any, record: Estimate | Comparison) -> Row:
-    intervals = {"here": record.interval, "elsewhere": record.interval_over_inputs}
-    return {"name": name, "value": value, "biased": not record.unbiased} | intervals
-
-
-def _row(group: list[Any]) -> Row:
-    row = next(rows_of(group[0]))
-    if isinstance(group[0], Sample):
-        return row | {"outputs": len(_texts(group)), "text": group[0].best, "score": None}
-    return row
-
-
-def _details(group: list[Any], room: int) -> Row:
-    record = group[0]
-    if isinstance(record, Sample):
-        return {"samples": _fitting(_texts(group), room)}
-    if not isinstance(record, Answers):
-        top = getattr(record, "top", [])
-        ranked = [[each["text"], each.get("score", each.get("expected_utility"))] for each in top]
-        return {"top": _fitting(ranked, room)} if ranked else {}
-    answers = [
-        [
-            each["answer"],
-            each["probability"],
-            *(each["interval"] or (None, None)),
-            each.get("correct"),
-        ]
-        for each in record.answers
+def _figure(mean: Estimate, means: Sequence[Estimate]) -> list[str]:
+    rivals = {(own.method, own.estimator) for own in means if own.metric == mean.metric}
+    remarks = [f"{mean.method}, {mean.estimator}"] * (len(rivals) > 1)
+    remarks += [f"group {mean.group}"] * (mean.group is not None) + ["biased"] * (not mean.unbiased)
+    name = words.metric_name(mean.metric, mean.method == "mbr") + "".join(
+        f" ({r})" for r in remarks
+    )
+    return [
+        name,
+        number(mean.estimate),
+        span(mean.interval) or "-",
+        span(mean.interval_over_inputs) or "-",
     ]
+
+
+def _histogram(table: Data, mean: Estimate | None) -> Data | None:
+    """Of the table's first figure."""
+    values = [row["figures"][0].value for row in table["rows"] if row["figures"]]
+    known = [value for value in values if value is not None]
+    if not known:
+        return None
+    name = table["figures"][0]
+    is_mean = mean is not None and name.startswith(words.metric_name(mean.metric))
+    within = (
+        range_of(mean.metric, mean) if mean and is_mean else (0, 1) if name == "unseen" else None
+    )
+    counts, edges = np.histogram(np.clip(known, *within) if within else known, _BARS, within)
     return {
-        "gold": _fitting([[gold] for gold in record.references], room // 10),
-        "answers": _fitting(answers, room * 4 // 10),
-        "samples": _fitting([[each["text"], each["weight"]] for each in record.samples], room // 2),
+        "caption": f"How many inputs have each value of {name}",
+        "counts": counts.tolist(),
+        "edges": [f"{edge:.3g}" for edge in edges],
     }
 
 
-def _texts(samples: list[Sample]) -> list[list[Any]]:
-    """Each distinct text with its mean weight, or for a search its probability."""
-    totals: Any = Counter()
-    for h in (h for sample in samples for h in sample.hypotheses):
-        weight = math.exp(h.log_prob if h.log_weight is None else h.log_weight)
-        totals[h.text] += weight / len(samples)
-    return list(map(list, totals.most_common()))
+def _of_comparison(records: Sequence[Comparison]) -> Data:
+    first = records[0]
+    a, b = first.names or ["a", "b"]
+    header = ["figure", a, b, f"{a} − {b}", f"95% interval {HERE}", ELSEWHERE, "is it noise?"]
+    figures = [
+        [
+            words.metric_name(own.metric, own.of_choices or False)
+            + " (biased)" * (not own.unbiased),
+            *map(number, (own.a, own.b, own.difference)),
+            *(span(interval) or "-" for interval in (own.interval, own.interval_over_inputs)),
+            summary.noise(own),
+        ]
+        for own in records
+        if own.metric != "pass@1"
+    ]
+    codes = dict.fromkeys(code for own in records for code in own.warnings)
+    warnings = [WARNINGS.get(code, code.replace("_", " ")) for code in codes]
+    for name, cut in ((a, first.a_unfinished_mass), (b, first.b_unfinished_mass)):
+        warnings += [f"the length limit cut {cut:.0%} of the outputs of {name}"] if cut else []
+    name, shown = words.metric_name(first.metric, first.of_choices or False), len(first.rows)
+    inputs, higher = words.counted(first.inputs, "input"), ""
+    if first.higher:
+        higher = f" {a} is higher on {first.higher[0]:,} of them, and {b} on {first.higher[1]:,}."
+    return {
+        "purpose": f"This compares two runs on the same {inputs}.{higher}",
+        "picture": _gap(first, name, a, b),
+        "figures": [header, *figures],
+        "settings": _side_by_side(first.settings, a, b),
+        "warnings": warnings,
+        "tableTitle": f"The {words.counted(shown, 'input')} on which the {name} differs most",
+    }
 
 
-def _fitting(entries: list[list[Any]], room: int) -> Row:
-    """The first entries that fit in `room` bytes, and the number of the others."""
-    kept: list[list[Any]] = []
-    for entry in entries:
-        short = list(map(_short, entry))
-        room -= len(escaped(short).encode())
-        if room < 0 and len(kept) >= _LEAST_LISTED:
-            break
-        kept.append(short)
-    return {"entries": kept, "more": len(entries) - len(kept)}
+def _gap(found: Comparison, name: str, a: str, b: str) -> Data | None:
+    if isinstance(found.difference, list):
+        return None
+    intervals = {HERE: found.interval, ELSEWHERE: found.interval_over_inputs}
+    return {
+        "caption": f"The gap in the {name}, with 95% intervals. One that crosses 0 may be noise.",
+        "value": found.difference,
+        "intervals": [[f"{where}: {span(own)}", *own] for where, own in intervals.items() if own],
+        "sides": [f"← {b} is higher", "0", f"{a} is higher →"],
+    }
 
 
-def _short(value: Any) -> Any:
-    if isinstance(value, float):
-        return float(f"{value:.4g}")
-    if isinstance(value, str) and len(value) > _LONGEST_TEXT:
-        return value[:_LONGEST_TEXT] + " […]"
-    return value
+def _side_by_side(settings: Sequence[Mapping[str, str]], a: str, b: str) -> list[list[str]]:
+    """Those in which the runs differ come first."""
+    if not any(settings):
+        return []
+    ours, theirs = settings
+    rows = [[name, ours.get(name, "-"), theirs.get(name, "-")] for name in {**ours, **theirs}]
+    differing = [[f"{name} (differs)", *values] for name, *values in rows if values[0] != values[1]]
+    return [["setting", a, b], *differing, *(row for row in rows if row[1] == row[2])]
 
 
-def escaped(value: object) -> str:
-    """JSON in which no text can end the script element that holds it."""
-    return to_json(value).replace("<", "\\u003c")
+def _terms(data: Data, figures: Sequence[Estimate | Comparison]) -> dict[str, str]:
+    """The meaning of each term that this page uses."""
+    terms = {}
+    for own in (own for own in figures if own.metric != "pass@1"):
+        of_choices = own.of_choices if isinstance(own, Comparison) else own.method == "mbr"
+        name, meaning = words.explained(own.metric, of_choices or False)
+        terms[name] = meaning
+    table = data["table"] or {"figures": [], "rows": []}
+    used = " ".join([*table["figures"], *(cell for row in data["figures"] for cell in row)])
+    used += " 95% interval" * any("answers" in row for row in table["rows"][:1])
+    used += " weight" * any("samples" in row for row in table["rows"][:1])
+    return terms | {term: meaning for term, meaning in words.TERMS.items() if term in used}

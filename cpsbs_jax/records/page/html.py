@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from cpsbs_jax.records import paths
-from cpsbs_jax.records.jsonl import Stored, each_record, notes_of
-from cpsbs_jax.records.page.content import content, escaped
+from cpsbs_jax.records.jsonl import Stored, each_record, notes_of, to_json
+from cpsbs_jax.records.page.content import content
 
 _OUR_PAGE = re.compile(rb'<!doctype html>.*?<main></main>\s<script type="application/json"', re.S)
-_SETTINGS_SHOWN = ("command", "model", "temperature", "budget", "max_new_tokens", "metric", "seed")
 
 
 def report(
@@ -28,6 +27,9 @@ def report(
         output: The page's path.
         encoding: That of the records' file.
         overwrite: Whether to replace a file that is no page of ours.
+
+    Example:
+        >>> report(answers(model, questions, golds), "answers.html")
     """
     files = [input] if isinstance(input, str | os.PathLike) else []
     paths.check_outputs([output], paths.with_notes(*files))
@@ -41,19 +43,16 @@ def report(
 def page(records: Sequence[Any], title: str, notes: Mapping[str, Any]) -> str:
     """`notes` are those of the run, if it has any."""
     try:
-        data = content(records)
+        data = content(records, notes)
     except (TypeError, KeyError, AttributeError, IndexError, OverflowError) as error:
         raise ValueError(f"a record is damaged, or of no command: {error!r}") from None
-    settings = notes.get("settings", {})
-    data["settings"] = {n: settings[n] for n in _SETTINGS_SHOWN if settings.get(n) is not None}
-    if notes.get("complete") is False:
-        data["warnings"].insert(0, "the run did not finish, so lines are missing")
     style, script = (
         resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
         for name in ("page.css", "page.js")
     )
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    as_data = to_json(data).replace("<", "\\u003c")  # so that no text can end its element
     name = html.escape(title.encode(errors="replace").decode())
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
@@ -61,6 +60,6 @@ def page(records: Sequence[Any], title: str, notes: Mapping[str, Any]) -> str:
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
         f"<title>{name}</title><style>{style}</style></head>\n"
         f"<body><h1>{name}</h1><noscript>This page needs JavaScript.</noscript><main></main>\n"
-        f'<script type="application/json" id="data">{escaped(data)}</script>\n'
+        f'<script type="application/json" id="data">{as_data}</script>\n'
         f"<script>{script}</script></body></html>\n"
     )

@@ -1,8 +1,10 @@
 "use strict";
 // Everything from the records goes into the page through text nodes.
 const data = JSON.parse(document.getElementById("data").textContent);
-const ROWS_AT_A_TIME = 200;
+const ROWS_AT_A_TIME = 100;
 const ANSWERS_AT_FIRST = 8;
+// A long text shows its start and its end, as a question often follows a passage.
+const [START, END] = [60, 140];
 
 function make(tag, className, ...children) {
   const element = document.createElement(tag);
@@ -11,60 +13,100 @@ function make(tag, className, ...children) {
   return element;
 }
 
-function shown(value) {
-  if (value === null || value === undefined) return "";
-  if (Array.isArray(value)) return value.map(shown).join(", ");
-  if (typeof value !== "number" || Number.isInteger(value)) return String(value);
-  const size = Math.abs(value);
-  return size < 0.001 ? value.toExponential(1) : value.toFixed(size < 1 ? 3 : 2);
+// Users' text runs in its own direction.
+function text(tag, value) {
+  const element = make(tag, "text", value);
+  element.dir = "auto";
+  return element;
 }
 
-const span = (pair) => (pair && pair[0] !== null ? `${shown(pair[0])} to ${shown(pair[1])}` : "none");
+const muted = (value) => make("span", "muted", value);
+const section = (title, ...parts) => make("section", "", make("h2", "", title), ...parts);
 const percent = (share) => `${100 * Math.min(Math.max(share, 0), 1)}%`;
+const weight = (value) => (value >= 0.001 ? value.toFixed(3) : value.toExponential(1));
 const more = (list) => (list.more ? [make("div", "muted", `${list.more} more are in the records`)] : []);
 
-function figure({ name, value, biased, here, elsewhere }) {
-  return make(
-    "div",
-    "figure",
-    make("div", "text", name + (biased ? " (biased)" : "")),
-    make("strong", "text", shown(value)),
-    make("div", "muted", `95% on these inputs: ${span(here)}`),
-    make("div", "muted", `95% on others like them: ${span(elsewhere)}`),
-  );
+function shortened(value) {
+  if (value.length <= START + END) return value;
+  const characters = [...value];
+  return `${characters.slice(0, START).join("")} … ${characters.slice(-END).join("")}`;
 }
 
-function answerBar([answer, probability, low, high, isRight]) {
-  const bar = make("div", isRight ? "bar right" : "bar");
-  bar.style.width = percent(probability);
-  const track = make("div", "track", bar);
-  if (low !== null) {
-    const interval = make("div", "interval");
-    interval.style.left = percent(low);
-    interval.style.width = percent(high - low);
-    track.append(interval);
-  }
-  const figures = ` ${isRight ? "✓ " : ""}${shown(probability)} (${span([low, high])})`;
-  const label = make("span", "text", answer || "(empty)");
-  return make("div", "answer", label, make("span", "muted", figures), track);
+function placed(className, from, to) {
+  const element = make("div", className);
+  element.style.left = percent(from);
+  element.style.width = percent(to - from);
+  return element;
+}
+
+// The picture at the top
+
+function histogram({ counts, edges }) {
+  const bars = counts.map((count, i) => {
+    const bar = make("div", "bar");
+    bar.style.height = `${(6 * count) / Math.max(...counts)}rem`;
+    const column = make("div", "column", count ? count.toLocaleString("en") : "", bar);
+    column.title = `${edges[i]} to ${edges[i + 1]}`;
+    return column;
+  });
+  const labels = [edges[0], edges[counts.length / 2], edges.at(-1)].map(muted);
+  return [make("div", "histogram", ...bars), make("div", "axis", ...labels)];
+}
+
+function gap({ value, intervals, sides }) {
+  const reach = 1.15 * Math.max(Math.abs(value), ...intervals.flatMap((each) => each.slice(1).map(Math.abs))) || 1;
+  const place = (at) => 0.5 + at / reach / 2;
+  const lines = intervals.map(([label, low, high]) => {
+    const marks = [placed("zero", 0.5, 0.5), placed("interval", place(low), place(high)), placed("dot", place(value), place(value))];
+    return make("div", "answer", muted(label), make("div", "track", ...marks));
+  });
+  return [...lines, make("div", "axis", ...sides.map(muted))];
+}
+
+function picture(own) {
+  return make("figure", "", make("figcaption", "", own.caption), ...(own.counts ? histogram(own) : gap(own)));
+}
+
+// On a phone a row becomes a card, in which each cell shows its column's name.
+function cell(column, className, ...children) {
+  const element = make("td", className, ...children);
+  element.dataset.column = column;
+  return element;
+}
+
+function plainTable([header, ...rows]) {
+  const line = (row) => make("tr", "", ...row.map((value, i) => cell(i ? header[i] : "", i ? "" : "first", text("span", value))));
+  const head = make("tr", "", ...header.map((name) => make("th", "", name)));
+  return make("table", "plain", make("thead", "", head), make("tbody", "", ...rows.map(line)));
+}
+
+const definitions = (pairs) => make("dl", "", ...pairs.flatMap(([name, value]) => [make("dt", "", name), text("dd", value)]));
+
+// What a row opens to show
+
+function answerBar([answer, [figure, span, probability], interval, isRight]) {
+  const track = make("div", "track", placed(isRight ? "bar right" : "bar", 0, probability));
+  if (interval.length) track.append(placed("interval", ...interval));
+  const figures = ` ${isRight ? "✓ right, " : ""}${figure}${span ? ` (${span})` : ""}`;
+  return make("div", "answer", text("span", answer || "(empty)"), muted(figures), track);
 }
 
 function answerBars(list) {
-  const bars = list.entries.map(answerBar);
-  const others = [...bars.slice(ANSWERS_AT_FIRST), ...more(list)];
+  const isShown = (entry, rank) => rank < ANSWERS_AT_FIRST || entry[3];
+  const others = [...list.entries.filter((...own) => !isShown(...own)).map(answerBar), ...more(list)];
   const folded = make("details", "", make("summary", "muted", "the others"), ...others);
-  return [...bars.slice(0, ANSWERS_AT_FIRST), ...(others.length ? [folded] : [])];
+  return [...list.entries.filter(isShown).map(answerBar), ...(others.length ? [folded] : [])];
 }
 
 // A tree over words. A node's weight is that of all the samples that begin with its prefix.
 function prefixTree(samples) {
   const root = { weight: 0, children: new Map() };
-  for (const [text, weight] of samples) {
+  for (const [output, share] of samples) {
     let node = root;
-    for (const word of [...(text.match(/\s*\S+|\s+/g) || []), ""]) {
+    for (const word of [...(output.match(/\s*\S+|\s+/g) || []), ""]) {
       if (!node.children.has(word)) node.children.set(word, { weight: 0, children: new Map() });
       node = node.children.get(word);
-      node.weight += weight;
+      node.weight += share;
     }
   }
   return branches(root, 0);
@@ -72,12 +114,12 @@ function prefixTree(samples) {
 
 function branches(parent, depth) {
   const heaviestFirst = [...parent.children].sort((a, b) => b[1].weight - a[1].weight);
-  return heaviestFirst.map(([text, node], rank) => {
+  return heaviestFirst.map(([words, node], rank) => {
     while (node.children.size === 1) {
       const [[word, only]] = node.children;
-      [text, node] = [text + word, only];
+      [words, node] = [words + word, only];
     }
-    const label = [make("span", "muted", `${shown(node.weight)} `), make("span", "text", text || "(ends)")];
+    const label = [muted(`${weight(node.weight)} `), text("span", words || "(ends)")];
     if (!node.children.size) return make("div", "", ...label);
     const below = make("div", "branch", ...branches(node, depth + 1));
     const fork = make("details", "", make("summary", "", ...label), below);
@@ -86,89 +128,126 @@ function branches(parent, depth) {
   });
 }
 
-function details({ gold, answers, samples, top }) {
-  const section = (title, ...parts) => make("section", "", make("h2", "", title), ...parts);
-  const sections = [];
-  if (answers) {
-    const golds = gold.entries.length ? `Gold: ${gold.entries.join("; ")}${gold.more ? "; …" : ""}` : "";
-    sections.push(section("Answers, with 95% intervals", make("p", "text muted", golds), ...answerBars(answers)));
+function details(row) {
+  const part = (title, ...parts) => make("section", "", make("h3", "", title), ...parts);
+  const whole = data.table.texts.map((name, i) => [name, row.texts[i]]).filter(([, value]) => value);
+  const figures = Object.entries(row.more || {}).map(([name, [figure, span]]) => [name, span ? `${figure} (${span})` : figure]);
+  const notes = (row.notes || []).map((note) => make("p", "warning", note));
+  const parts = [part("In full", definitions([...whole, ...figures]), ...notes)];
+  if (row.answers) parts.push(part("Each answer's probability, with its 95% interval", ...answerBars(row.answers)));
+  if (row.samples) parts.push(part("The outputs by how they begin, with their weights", ...prefixTree(row.samples.entries), ...more(row.samples)));
+  if (row.top) {
+    const line = ([output, score]) => make("div", "", muted(`${score} `), text("span", output));
+    parts.push(part("The best candidates", ...row.top.entries.map(line), ...more(row.top)));
   }
-  if (samples) sections.push(section("Samples by prefix, with weights", ...prefixTree(samples.entries), ...more(samples)));
-  if (top) {
-    const line = ([text, score]) => make("div", "", make("span", "muted", `${shown(score)} `), make("span", "text", text));
-    sections.push(section("The best candidates", ...top.entries.map(line), ...more(top)));
-  }
-  return make("div", "details", ...sections);
+  const wide = make("td", "", make("div", "details", ...parts));
+  wide.colSpan = 1 + row.texts.length + row.figures.length;
+  return make("tr", "opened", wide);
 }
 
-function inputRow(input) {
-  const kind = (cell) => (typeof cell === "number" ? "number" : shown(cell).length > 12 ? "text long" : "text number");
-  const row = make("tr", "", ...input.cells.map((cell) => make("td", kind(cell), shown(cell))));
-  if (!(input.samples || input.top)) return row;
-  row.tabIndex = 0;
-  row.ariaExpanded = "false";
+// The table of inputs
+
+const opened = new Map(); // A row stays open, as it was left, through sorting and searching.
+
+function inputRow(row) {
+  const { texts, figures } = data.table;
+  const mark = row.right === null ? [] : [make("div", row.right ? "good" : "muted", row.right ? "✓ right" : "✗ wrong")];
+  const line = make(
+    "tr",
+    "input",
+    cell("", "first", text("span", shortened(row.label)), ...mark),
+    ...row.texts.map((value, i) => cell(texts[i], "words", text("div", shortened(value)))),
+    ...row.figures.map(([figure, note], i) => cell(figures[i], "figure", make("div", "", figure), muted(note))),
+  );
+  line.tabIndex = 0;
+  line.ariaExpanded = String(opened.has(row));
   const toggle = () => {
-    const wasOpen = row.ariaExpanded === "true";
-    row.ariaExpanded = String(!wasOpen);
-    if (wasOpen) return row.nextSibling.remove();
-    const cell = make("td", "", details(input));
-    cell.colSpan = data.columns.length;
-    row.after(make("tr", "", cell));
+    if (opened.has(row)) {
+      opened.get(row).remove();
+      opened.delete(row);
+    } else {
+      opened.set(row, details(row));
+      line.after(opened.get(row));
+    }
+    line.ariaExpanded = String(opened.has(row));
   };
-  row.addEventListener("click", toggle);
-  row.addEventListener("keydown", (event) => event.key === "Enter" && toggle());
-  return row;
+  line.addEventListener("click", toggle);
+  line.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" && event.key !== " ") return;
+    event.preventDefault();
+    toggle();
+  });
+  return opened.has(row) ? [line, opened.get(row)] : [line];
 }
 
-function inputTable() {
-  const body = make("tbody");
-  const search = make("input");
-  const next = make("button");
-  let [order, limit] = [data.inputs, ROWS_AT_A_TIME];
+function searchable(row) {
+  const listed = [row.answers, row.samples, row.top].flatMap((list) => (list ? list.entries.map(([own]) => own) : []));
+  return [row.label, ...row.texts, ...listed].join("\n").toLowerCase();
+}
+
+function inputTable({ texts, figures, rows }) {
+  const [body, search, only, count, next] = [make("tbody"), make("input"), make("select"), make("span", "muted"), make("button")];
+  const haystack = new Map(rows.map((row) => [row, searchable(row)]));
+  let [order, limit] = [rows, ROWS_AT_A_TIME];
 
   function draw() {
-    const wanted = search.value.toLowerCase();
-    const found = order.filter(({ cells }) => cells.some((cell) => shown(cell).toLowerCase().includes(wanted)));
-    body.replaceChildren(...found.slice(0, limit).map(inputRow));
+    const wanted = search.value.toLowerCase().split(/\s+/);
+    const isKept = (row) => !only.value || String(row.right) === only.value;
+    const found = order.filter((row) => isKept(row) && wanted.every((word) => haystack.get(row).includes(word)));
+    body.replaceChildren(...found.slice(0, limit).flatMap(inputRow));
+    count.textContent = `${found.length.toLocaleString("en")} of ${rows.length.toLocaleString("en")} rows match`;
     next.hidden = found.length <= limit;
-    next.textContent = `Show more (${limit} of ${found.length} are shown)`;
   }
 
-  function sortBy(column, header) {
+  const collator = new Intl.Collator(undefined, { numeric: true });
+  const keys = [(row) => row.label, ...texts.map((_, i) => (row) => row.texts[i]), ...figures.map((_, i) => (row) => row.figures[i][2])];
+  function sortBy(key, header) {
     const sign = header.ariaSort === "ascending" ? -1 : 1;
     for (const other of headers) other.removeAttribute("aria-sort");
     header.ariaSort = sign > 0 ? "ascending" : "descending";
-    order = [...data.inputs].sort((one, other) => {
-      const [a, b] = [one.cells[column], other.cells[column]];
+    order = [...rows].sort((one, other) => {
+      const [a, b] = [key(one), key(other)];
       if (a === null || b === null) return (a === null) - (b === null);
-      return sign * (typeof a === "number" && typeof b === "number" ? a - b : shown(a).localeCompare(shown(b)));
+      return sign * (typeof a === "number" ? a - b : collator.compare(a, b));
     });
     draw();
   }
 
-  const headers = data.columns.map((name, column) => {
-    const header = make("th", "", make("button", "", name.replaceAll("_", " ")));
-    header.addEventListener("click", () => sortBy(column, header));
+  const headers = ["row", ...texts, ...figures].map((name, column) => {
+    const header = make("th", "", make("button", "", name));
+    header.addEventListener("click", () => sortBy(keys[column], header));
     return header;
   });
+  only.append(new Option("All rows", ""), new Option("Likeliest answer is right", "true"), new Option("Likeliest answer is wrong", "false"));
+  only.ariaLabel = "Which rows to show";
+  only.hidden = rows.every((row) => row.right === null);
   search.type = "search";
-  search.placeholder = search.ariaLabel = `Search ${data.inputs.length} rows`;
-  search.addEventListener("input", draw);
+  search.placeholder = search.ariaLabel = "Search the texts";
+  count.role = "status";
+  next.textContent = "Show more";
+  for (const control of [search, only]) control.addEventListener("input", draw);
   next.addEventListener("click", () => {
     limit += ROWS_AT_A_TIME;
     draw();
   });
   draw();
-  const opens = data.inputs.some((input) => input.samples || input.top);
-  const hint = make("div", "muted", `Select a heading to sort${opens ? ", and a row to open it" : ""}.`);
-  const table = make("table", "", make("thead", "", make("tr", "", ...headers)), body);
-  return [search, hint, make("div", "scroller", table), make("p", "", next)];
+  const hasIntervals = rows.some((row) => row.figures.some(([, note]) => note.includes(" to ")));
+  const hint = `Select a row to open it, and a heading to sort.${hasIntervals ? " Under a figure stands its 95% interval." : ""}`;
+  const table = make("table", "inputs", make("thead", "", make("tr", "", ...headers)), body);
+  return [make("div", "muted", hint), make("div", "controls", search, only, count), table, make("p", "", next)];
 }
 
-const settings = Object.entries(data.settings).map(([name, value]) => `${name}: ${shown(value)}`);
+const settings = data.settings[0]?.length > 2 ? plainTable(data.settings) : definitions(data.settings);
 document.querySelector("main").append(
-  make("div", "muted", settings.join(" · ")),
-  make("div", "figures", ...data.figures.map(figure)),
+  make("p", "headline", data.headline),
+  ...(data.picture ? [picture(data.picture)] : []),
   ...data.warnings.map((warning) => make("p", "warning text", warning)),
-  ...(data.inputs.length ? inputTable() : data.figures.length ? [] : ["There are no records."]),
+  ...(data.figures.length ? [section("Over all inputs", plainTable(data.figures))] : []),
+  make(
+    "div",
+    data.settings[0]?.length > 2 ? "" : "beside",
+    section("What was run", make("p", "", data.purpose || "These records came without their settings."), settings),
+    ...(Object.keys(data.terms).length ? [section("What the words mean", definitions(Object.entries(data.terms)))] : []),
+  ),
+  ...(data.table?.rows.length ? [section(data.tableTitle, ...inputTable(data.table))] : []),
 );

@@ -53,7 +53,6 @@ class Tally:
         warnings |= {"hidden_tokens": bool(outputs.hides_tokens.any()), "no_answer": not mass}
         warnings["unusable_weights"] = outputs.error_bars is ErrorBars.ONLY_BOUNDS
         warnings["dead_end"] = bool(outputs.lost_mass.any())
-        knows_mass = runs.log_total < np.inf and (runs.log_prob > -np.inf).any()
         record = dataclasses.replace(
             record,
             answers=_listed_answers(mass, of_slot, outputs),
@@ -61,7 +60,7 @@ class Tally:
             entropy=float(special.entr(shares).sum()),
             no_answer_mass=no_answer,
             unfinished_mass=float(weight[outputs.cut].sum()),
-            unseen_mass=float(max(1 - runs.found.sum(), 0)) if knows_mass else None,
+            unseen_mass=runs.unseen_mass,
             unfinished=int(outputs.cut.sum()),
             lost_mass=float(outputs.lost_mass.mean()) or None,
             biased=self._biased(outputs),

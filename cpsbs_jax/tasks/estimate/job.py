@@ -44,7 +44,8 @@ class Estimating(Job[Estimate]):
         self._origin: Inputs | Saved
         if options.samples is not None:
             options.refuse_with_samples(DrawingOptions.names_for_sampling())
-            self.options, self._origin = options, Saved(options.samples, options.encoding)
+            self.options = options
+            self._origin = self.saved = Saved(options.samples, options.encoding)
             self._origin.check_for_grading(model)
             self._origin.pair_with(examples)
             self._plan = Plan(options, self._origin.examples, self._origin.typical)

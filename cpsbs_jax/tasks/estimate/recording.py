@@ -147,6 +147,7 @@ class Recorder:
             log_estimate=measured.evidence.log_mean_total if is_probability and survives else None,
             unfinished_mass=_cut_mass(measured),
             bracket=as_figure(finding.bracket),
+            unseen_mass=measured.evidence.unseen_mass,
             bias=as_figure(finding.bias),
             timed_out=timed_out,
             reference_words=reference_words(example) if plan.metrics[metric] == "wer" else None,

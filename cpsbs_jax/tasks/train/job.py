@@ -9,8 +9,8 @@ from cpsbs_jax.common.checked import listed
 from cpsbs_jax.data.example import Example
 from cpsbs_jax.engines.model import Model
 from cpsbs_jax.engines.options import ProcessorOptions
-from cpsbs_jax.records.corpus import corpus_means
 from cpsbs_jax.records.notes import Notes
+from cpsbs_jax.records.results import corpus_means
 from cpsbs_jax.records.store import dated
 from cpsbs_jax.tasks.estimate.job import Estimating
 from cpsbs_jax.tasks.estimate.options import EstimateOptions
