@@ -86,10 +86,9 @@ def workloads(settings: Settings) -> Iterator[Workload]:
         return [(source, [target]) for source, target in pairs[:: len(pairs) // count][:count]]
 
     t5, prefix = settings.model, DEFAULT_PREFIX
-    short, long = sentences(range(10, 21), 12), sentences(range(30, 41), 5)
+    short = sentences(range(10, 21), 12)
     yield Workload("short", t5, short, "bleu", 96, (0.3, 0.7, 1.0), 4, prefix=prefix, timed=4)
     yield questions(settings, 40, 3)
-    yield Workload("long", t5, long, "bleu", 128, (1.0,), 10, 16, prefix, timed=4)
     prompts: list[tuple[str, list[str]]] = [(prompt, []) for prompt in _PROMPTS]
     yield Workload("chat", SMOL, prompts, words, 48, (1.0,), 16, 16, chat=True)
     yield solutions(settings, 2)

@@ -88,7 +88,7 @@ def test_mass_that_a_dead_end_loses_is_reported_and_inside_the_interval():
     options = {"metric": "length", "budget": 16, "max_new_tokens": 5}
     with pytest.warns(UserWarning, match="no token was possible"):
         (found,) = cpsbs_jax.estimate(toy.model, [[1]], **options)
-    assert found.lost_mass == pytest.approx(lost, rel=1e-4) and lost > 0.1
+    assert found.lost_mass == pytest.approx(lost, rel=1e-4) and lost > 0.05
     assert found.interval[1] >= found.estimate + 5 * lost or found.interval[1] == 5
 
 

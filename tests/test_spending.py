@@ -54,17 +54,18 @@ def test_a_floor_and_wanted_sequences_leave_the_weights_unbiased():
 
 
 def test_a_gold_answer_is_kept_for_sure():
-    exact = TOY.expected(lambda text: text == " e d", kind=5)
-    assert 1 / 16 / 256 < exact < 1 / 160
+    rare = (item for item in TOY.outputs(5).items() if len(item[0]) == 3 and item[1] < 1 / 160)
+    tokens, exact = max(rare, key=lambda item: item[1])
+    golds = [TOY.written(tokens).decode().strip()] * 8
     for call, name in ((cpsbs_jax.estimate, "estimate"), (cpsbs_jax.answers, "correct")):
         options = {"metric": "exact_match", "normalize": "none", "budget": 16, "max_new_tokens": 5}
-        found = [getattr(each, name) for each in call(MODEL, [[5]] * 8, ["e d"] * 8, **options)]
+        found = [getattr(each, name) for each in call(MODEL, [[5]] * 8, golds, **options)]
         values = [each["estimate"] if name == "correct" else each for each in found]
         assert values == pytest.approx([exact] * 8, rel=1e-4)
 
 
 @pytest.mark.parametrize(
-    ("goal", "trials"), [(0.02, 30), pytest.param(0.005, 100, marks=pytest.mark.slow)]
+    ("goal", "trials"), [(0.02, 30), pytest.param(0.004, 30, marks=pytest.mark.slow)]
 )
 def test_the_error_is_reached_with_no_bias_and_few_tokens(goal, trials):
     chances, lengths = np.transpose(

@@ -14,10 +14,12 @@ from cpsbs_jax.estimators.intervals.evidence import (
     holding,
     inside,
 )
-from cpsbs_jax.estimators.intervals.single_run import MISSED_DRAWS, Draws, Spread
+from cpsbs_jax.estimators.intervals.single_run import MISSED_DRAWS, NORMAL_QUANTILE, Draws, Spread
 
 # Draws that end with less than this share of what they may stand for say nothing of the error.
 _DIED_OUT = 0.05
+# In draws. Outputs that were missed mostly stand in for others, so they move the total less.
+_MISSED_IN_TOTAL = 2
 _EXACT = Spread(0.0, 0.0, 0.0)
 
 
@@ -64,7 +66,7 @@ def given_constraint(
 
 
 def _by_the_draws(draws: Draws, values: np.ndarray, within: Range | None) -> np.ndarray:
-    """How far [2] a kind of output that no draw hit could move the mean.
+    """How far [2] the mean may be off, by the draws' spread and by what none of them hit.
 
     A few runs that agree prove nothing, and this needs no repeats.
     """
@@ -72,7 +74,10 @@ def _by_the_draws(draws: Draws, values: np.ndarray, within: Range | None) -> np.
     room = single_run.room_of(draws, values, reach)
     is_unsettled = single_run.mostly_agree(values[draws.drawn])
     lean = room if is_unsettled else single_run.lean_of(draws, values)
-    return single_run.score_reach(0.0, draws.typical_weight * lean, room)
+    variance = single_run.variance_of(draws, values) if draws.drawn.sum() > 1 else 0.0
+    return single_run.score_reach(
+        NORMAL_QUANTILE * variance**0.5, draws.typical_weight * lean, room
+    )
 
 
 def of_constraint(evidence: Evidence) -> Finding:
@@ -95,7 +100,7 @@ def of_constraint(evidence: Evidence) -> Finding:
     # Relative to the mean, as the square of a tiny probability would underflow.
     relative = (by_run / mean).std(ddof=1) / np.sqrt(runs)
     reach = special.stdtrit(runs - 1, 0.975) * relative + ROUNDING * (1 - np.log(mean))
-    missed = MISSED_DRAWS * _relative_draws(evidence).typical_weight
+    missed = _MISSED_IN_TOTAL * _relative_draws(evidence).typical_weight
     factor = max(np.exp(np.hypot(reach, missed) + relative**2), 1 + _overlooked(evidence))
     interval = np.asarray(mean * (1 - reach)), np.asarray(mean * factor)
     if relative <= ROUNDING and not missed:
@@ -109,7 +114,7 @@ def _relative_draws(evidence: Evidence) -> Draws:
     """With weights over Ẑ."""
     log_mean = evidence.log_mean_total
     if evidence.is_distinct:
-        return Draws.of(evidence.log_prob - log_mean, evidence.log_weight - log_mean)
+        return Draws.of(evidence.log_prob - log_mean, evidence.log_weight - log_mean, evidence.rank)
     return Draws(*np.exp([evidence.log_weight - log_mean] * 2))
 
 

@@ -83,7 +83,7 @@ def single_run_interval(
         below, above = draws.unseen_mass * room
         return Spread(_of_one_draw(draws, corrected, (below + above) / 2), below, above, True)
 
-    variance, freedom = _variance(draws, corrected), len(own) - 1
+    variance, freedom = variance_of(draws, corrected), len(own) - 1
     if runs >= _ENOUGH_RUNS:
         variance, freedom = (draws.weight * corrected).sum(axis=1).var(ddof=1) / runs, runs - 1
     if all_agree(own):
@@ -132,7 +132,7 @@ def mostly_agree(values: np.ndarray) -> bool:
     return bool(np.unique(values, return_counts=True)[1].max() >= _MOSTLY * len(values))
 
 
-def _variance(draws: Draws, values: np.ndarray) -> float:
+def variance_of(draws: Draws, values: np.ndarray) -> float:
     """Σ w·r·s², where s² is the variance among the sequences that a draw stands for.
 
     Stratified draws compete only with their neighbours in the order of their tokens, so half the
