@@ -43,8 +43,10 @@ def _ours(system: str, model: Model, work: Workload, temperature: float, seed: i
     options: dict[str, Any] = {"temperature": temperature, "seed": seed}
     options["max_new_tokens"] = work.max_new_tokens
     if system == "budget":
-        inputs = model, work.sources, work.references
-        found = cpsbs_jax.estimate(*inputs, budget=work.budget, **work.grading, **options)
+        options |= work.grading
+        found = cpsbs_jax.estimate(
+            model, work.sources, work.references, budget=work.budget, **options
+        )
     else:
         samples = cpsbs_jax.sample(model, work.sources, method=system, k=work.budget, **options)
         found = cpsbs_jax.estimate(references=work.references, samples=samples, **work.grading)

@@ -48,7 +48,8 @@ def run(settings: Settings) -> list[Row]:
 
 
 def _measure(prompts: list[str], temperature: float, model: Model, method: str, runs: int) -> Row:
-    options = {"method": method, "k": _REQUESTS, "repeats": runs, "temperature": temperature} | _HOW
+    options: dict[str, Any] = {"method": method, "k": _REQUESTS, "repeats": runs}
+    options |= {"temperature": temperature, **_HOW}
     seconds, found = timed(lambda: cpsbs_jax.estimate(model, prompts, metric=characters, **options))
     return {"values": [own.values for own in found], "seconds": seconds / len(prompts) / runs}
 

@@ -39,7 +39,8 @@ def sampled_gradients(
     loss: MinimumRisk, toy: ToyDecoder, params: Array, strategy: Strategy, trials: int, seed: int
 ) -> np.ndarray:
     """Independent gradients [trials, ...], each from REPEATS runs."""
-    beams = exact.toy_runs(toy, params, strategy, loss.temperature, trials * REPEATS, seed)
+    temperature = 1.0 if loss.temperature is None else loss.temperature
+    beams = exact.toy_runs(toy, params, strategy, temperature, trials * REPEATS, seed)
     beams = jax.tree.map(lambda leaf: leaf.reshape(trials, 1, REPEATS, *leaf.shape[1:]), beams)
     inputs = jnp.zeros((trials, 1, toy.vocabulary))
     batches = Rollouts.of(inputs, beams, jnp.asarray(exact.matches(beams.tokens)))

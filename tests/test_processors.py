@@ -71,7 +71,7 @@ def test_every_sampler_is_unbiased_under_all_of_them_together(name):
     check(name, EVERY)
 
 
-@pytest.mark.parametrize("chain", [*((each,) for each in EVERY), EVERY[3:1:-1]], ids=str)
+@pytest.mark.parametrize("chain", [*((each,) for each in EVERY), EVERY[3:1:-1]])
 def test_each_one_defines_the_distribution_that_is_scored(chain):
     exact = enumerated(chain, 0.8)
     tokens, lengths = padded(list(exact), 3)[None], np.array([list(map(len, exact))])

@@ -120,7 +120,8 @@ def from_nnx(
 
     copy = nnx.clone(module)
     copy.eval()
-    definition, params, others = nnx.split(copy, nnx.Param, ...)
+    definition, *states = nnx.split(copy, nnx.Param, ...)
+    params, others = states
     causal = _CausalNnx(definition, start_id, _Fixed(keywords, others))
     return _ModuleDecoder(causal, tuple(eos_ids)), params
 

@@ -56,9 +56,9 @@ def terms_of(record: Estimate | Answers) -> Iterator[tuple[Name, Term | None]]:
         return
     for metric, chance in chances_of(record).items():
         unbiased = CORRECT not in record.biased and metric in (CORRECT, "pass@1", "maj@1")
-        parts = (chance.get(part) for part in ("variance", "interval", "bounds", "bracket"))
-        term = _term(chance["estimate"], *parts)._replace(bias=chance.get("bias", 0.0))
-        yield Name("answers", "ht", metric, unbiased), term
+        doubts = chance.get("variance"), chance.get("interval")
+        term = _term(chance["estimate"], *doubts, chance.get("bounds"), chance.get("bracket"))
+        yield Name("answers", "ht", metric, unbiased), term._replace(bias=chance.get("bias", 0.0))
     if record.correct is not None:
         yield Name("answers", "ht", MAJORITY_CORRECT, False), _of_likeliest(record, record.correct)
 

@@ -27,7 +27,7 @@ def headline(records: Sequence[Any], means: Sequence[Estimate]) -> str:
         mass = np.mean([found_mass(own) for own in records if own.hypotheses] or [0])
         return (
             f"{over}, a run found {count:.3g} outputs on average, which together have "
-            f"{_percent(mass)} of the model's probability."
+            f"{_percent(float(mass))} of the model's probability."
         )
     if isinstance(first, Answers):
         tops = [own.answers[0]["probability"] for own in records if own.answers]

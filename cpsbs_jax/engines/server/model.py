@@ -130,7 +130,7 @@ def _card(own: Client, name: str, served_model: str | None) -> tuple[Json, Diale
 def _end_ids(checkpoint: Checkpoint, tokenizer: Tokenizer) -> tuple[int, ...]:
     ids = checkpoint.special_id("eos_token_id")
     if ids is None:
-        token = checkpoint.settings("tokenizer_config.json").get("eos_token")
+        token = checkpoint.settings("tokenizer_config.json").get("eos_token", "")
         ids = tokenizer.pieces.controls.get(token["content"] if isinstance(token, dict) else token)
     if ids is None:
         raise ValueError(f"{checkpoint} names no end token")

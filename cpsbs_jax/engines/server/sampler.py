@@ -23,7 +23,8 @@ from cpsbs_jax.engines.server.trunks import Result
 from cpsbs_jax.strategies import Trunks
 from cpsbs_jax.types import Beams, Strategy
 
-Item, Value = TypeVar("Item"), TypeVar("Value")
+Item = TypeVar("Item")
+Value = TypeVar("Value")
 # A window has this many times the requests that are in flight. Its records are written together.
 _ROUNDS_IN_WINDOW, _MOST_IN_WINDOW = 8, 256
 
@@ -96,7 +97,7 @@ class ServerSampler:
             length=table(list(map(len, sequences)), 0),
             log_prob=log_prob,
             model_log_prob=table(np.where(np.equal(low, high) & is_plain, high, np.nan).tolist()),
-            log_weight=table(np.log(weights)) if self._strategy.weighted else None,
+            log_weight=table(np.log(weights).tolist()) if self._strategy.weighted else None,
             score=log_prob,
             finished=table([self._ending.finish(y) is not None for y in sequences], False),
             valid=cast(Any, valid),

@@ -81,7 +81,8 @@ class ServerSource:
             for position in positions[: length and length - len(tokens)]:
                 step = self._step(position)
                 if banned and step.is_listed and self._reader.reporting.tempered:
-                    step = Step(step.token, *[position.own * ask.unbanned] * 2, is_listed=True)
+                    chance = position.own * ask.unbanned
+                    step = Step(step.token, chance, chance, is_listed=True)
                 if self._fills_gaps and not step.is_listed:
                     step = self.listed(tokens, step)
                 tokens = (*tokens, step.token)
@@ -112,8 +113,8 @@ class ServerSource:
             drawn, own, listing = self._ask(query)[0]
             found = {**listing, drawn: own} if listing else {}
             if found.get(token):
-                found = found if is_raw else _untilted(found, tilts)
-                return found[token], found
+                untilted = found if is_raw else _untilted(found, tilts)
+                return untilted[token], untilted
             tilts[token if found else self._ending.eos_ids[0]] += _TILT
         return 0.0, found
 
