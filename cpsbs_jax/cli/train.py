@@ -10,6 +10,7 @@ from cpsbs_jax.common.checked import option
 from cpsbs_jax.data.options import TableOptions
 from cpsbs_jax.models.checkpoint import Checkpoint
 from cpsbs_jax.models.stored import Unsupported
+from cpsbs_jax.records.words import cut_outputs
 from cpsbs_jax.tasks.train.folder import TrainFolder
 from cpsbs_jax.tasks.train.job import Entry, TrainingRun
 from cpsbs_jax.tasks.train.options import TrainOptions
@@ -64,7 +65,7 @@ def run(files: InputFlags, own: RunFlags, loading: ModelFlags, options: TrainOpt
                     bar.set_postfix(entry, refresh=False)
                     bar.update()
     if cut := sum(entry.get("unfinished", 0) for entry in job.log):
-        terminal.say(f"warning: {cut} sequences were cut at the limit of max_new_tokens")
+        terminal.say(f"warning: {cut_outputs(cut)}")
     terminal.say(f"wrote {own.output} after {job.state.step} steps")
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from cpsbs_jax.common.line_warnings import LineWarnings
+from cpsbs_jax.records.words import cut_outputs
 
 WARNINGS = {
     "one_repeat": "one repeat gives no standard error and no interval; raise repeats",
@@ -50,7 +51,7 @@ class Notices:
     def messages(self) -> list[str]:
         messages = []
         if self._unfinished:
-            messages.append(f"{self._unfinished} sequences were cut at the limit of max_new_tokens")
+            messages.append(cut_outputs(self._unfinished))
         if self._dropped_mass:
             share = f"up to {self._dropped_mass:.2%} of an input's probability"
             messages.append(f"keep_mass dropped {share}, so the weights are biased")

@@ -154,6 +154,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def cut_outputs(count: int) -> str:
+    were = "was" if count == 1 else "were"
+    return f"{counted(count, 'sequence')} {were} cut at the limit of max_new_tokens"
+
+
 def purpose(notes: Mapping[str, Any]) -> str:
     command = notes.get("settings", {}).get("command")
     return f"The command cpsbs {command} {_COMMANDS[command]}." if command in _COMMANDS else ""

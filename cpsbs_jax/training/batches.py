@@ -35,7 +35,8 @@ class Rollouts(NamedTuple):
         reward = jnp.where(beams.valid, reward, 0)
         # An input's runs all share these.
         drawn = beams.report.get("target"), beams.report.get("context")
-        drawn = jax.tree.map(lambda leaf: leaf[:, 0], drawn)
+        runs_axis = beams.length.ndim - 2
+        drawn = jax.tree.map(lambda leaf: leaf.take(0, runs_axis), drawn)
         return cls(inputs, beams.tokens, beams.length, beams.log_weight, reward, *drawn)
 
     def target_or(self, given: Target | None, temperature: float | None) -> Target:

@@ -77,7 +77,7 @@ def _histogram(table: Data, mean: Estimate | None) -> Data | None:
     )
     counts, edges = np.histogram(np.clip(known, *within) if within else known, _BARS, within)
     return {
-        "caption": f"How many inputs have each value of {name}",
+        "caption": f"The number of inputs, by their {name}",
         "counts": counts.tolist(),
         "edges": [f"{edge:.3g}" for edge in edges],
     }
