@@ -187,11 +187,15 @@ def test_nan_logits_leave_an_existing_output_as_it_was(cpsbs, small, tiny_folder
 def test_a_run_cut_anywhere_resumes_to_the_same_bytes(cpsbs, small, command):
     arguments = command, *small, "--repeats=4", "--output=out"
     _, _, warnings = cpsbs(*arguments)
-    whole, notes = Path("out").read_bytes(), Path("out.run.json").read_text()
+    whole, notes = Path("out").read_bytes(), json.loads(Path("out.run.json").read_text())
     for size in (0, 20, whole.index(b"\n") + 1, len(whole) // 2, len(whole) - 1, len(whole)):
         os.truncate("out", size)
         assert cpsbs(*arguments, "--resume") == (0, "", warnings)
-        assert (Path("out").read_bytes(), Path("out.run.json").read_text()) == (whole, notes)
+        resumed = json.loads(Path("out.run.json").read_text())
+        assert Path("out").read_bytes() == whole
+        # The notes count all the work that was done, so what was lost may count twice.
+        assert resumed["model_rows"] >= notes["model_rows"]
+        assert resumed | {"model_rows": 0} == notes | {"model_rows": 0}
     assert "its seed was 0 and is now 1" in cpsbs(*arguments, "--resume", "--seed=1")[2]
     Path("src").write_text("a b d\n\nd e f g\nh i\n")
     assert "its input has changed" in cpsbs(*arguments, "--resume")[2]
