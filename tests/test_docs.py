@@ -26,9 +26,9 @@ ADDRESS = "http://localhost:8000"
 
 @pytest.fixture(scope="module")
 def stand_in(tmp_path_factory):
-    """It can write any text, and ends soon."""
+    """It can write any text in Latin letters, and ends soon."""
     folder = tmp_path_factory.mktemp("stand_in")
-    return write_causal(folder, "byte_level", hidden_size=64, eos_token_id=[1, *range(200, 240)])
+    return write_causal(folder, "byte_level", hidden_size=64, eos_token_id=[1, *range(150, 190)])
 
 
 def blocks(page, language):

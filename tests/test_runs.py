@@ -202,6 +202,7 @@ def test_memory_does_not_grow_with_the_repeats(cpsbs, small):
         ("estimate", {"k": 3, "method": "cpsbs", "estimator": "hindsight", "repeats": 2}),
         ("estimate", {"budget": 8, "references": ["b c"], "metric": "bleu", "target_error": 9.0}),
         ("answers", {"budget": 8}),
+        ("answers", {"budget": 8, "references": ["b"], "corpus_error": 0.5}),
     ],
 )
 def test_a_call_frees_its_cache_without_the_garbage_collector(tiny_model, call, options):

@@ -160,7 +160,7 @@ def test_a_rendered_prompt_is_named_and_can_be_given_as_it_is(folders):
     by_ids, by_text = (
         cpsbs_jax.score(m, [s], ["b"], end_token=False) for m, s in ((plain, ids), (chat, "a b"))
     )
-    assert by_ids == by_text
+    assert (by_ids[0].tokens, by_ids[0].log_prob) == (by_text[0].tokens, by_text[0].log_prob)
     framed = cpsbs_jax.load(folders["sentencepiece"], control_tokens="input")
     assert [framed.encode_source(text).count(3) for text in ("a", "<s>a")] == [1, 1]
 

@@ -1,7 +1,6 @@
 """What every task is: checked when it is made, and then run to its output."""
 
 import abc
-import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
@@ -83,8 +82,11 @@ def run(
     else:
         notes.has_brief(job.options, job.inputs)
     notes.has_origin(files, job.saved)
-    with contextlib.closing(job):
+    try:
         return _run(job, notes, listener)
+    finally:
+        job.close()
+        job.spender = None  # it refers back to the job, and that circle would keep the caches alive
 
 
 def _run(job: Job, notes: Notes, listener: Listener) -> Outcome:

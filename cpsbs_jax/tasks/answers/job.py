@@ -55,13 +55,13 @@ class Answering(Job[Answers]):
         # The likeliest token is the same at any temperature above 0.
         drawing = options if options.temperature else dataclasses.replace(options, temperature=1)
         inputs = Inputs(model, examples, drawing)
-        self._thrift = Thrift(inputs, options, [options.metric])
+        self._thrift = thrift = Thrift(inputs, options, [options.metric])
         method = model.default_method if options.temperature else "greedy"
 
         @functools.cache
         def sampler(k: int, runs: int) -> Sampler:
             strategy = build_strategy(method, dataclasses.replace(options, k=k))
-            return sampler_for(inputs, self._thrift.around(strategy), runs)
+            return sampler_for(inputs, thrift.around(strategy), runs)
 
         self._sampler_of, self._sampler = sampler, sampler(options.k, options.repeats)
         return inputs
