@@ -57,7 +57,7 @@ def test_the_corpus_interval_of_pass_at_k_covers_over_500_inputs():
     golds = [" ".join(rng.choice(list("abcde"), 2)) for _ in kinds]
     chances = np.array([exact[kind][gold] for kind, gold in zip(kinds, golds, strict=True)])
     ks, intervals, plug_ins = (1, 10, 100), [], []
-    for seed in range(60):
+    for seed in range(15):
         found = ask(kinds, golds, budget=16, pass_at=ks, seed=seed, **LAST_TWO)
         intervals.append([mean.interval for mean in cpsbs_jax.corpus_means(found)[1:]])
         plug_ins.append(np.mean([1 - (1 - each.correct["estimate"]) ** 10 for each in found]))

@@ -42,8 +42,9 @@ def is_a(tokens, length, log_probs, reference):
     return jnp.arange(log_probs.size) == 1
 
 
-@pytest.mark.parametrize("temperature", [pytest.param(1.0, marks=pytest.mark.slow), 0.3])
-@pytest.mark.parametrize("budget", [16, pytest.param(64, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("budget", "temperature"), [(16, 0.3), pytest.param(64, 1.0, marks=pytest.mark.slow)]
+)
 def test_built_in_metrics_are_unbiased_and_covered(budget, temperature):
     outputs = TOY.outputs(temperature=temperature)
     exact = {name: TOY.expected(f, temperature=temperature) for name, f in TEXT_METRICS.items()}

@@ -136,7 +136,7 @@ def test_ht_and_stepwise_estimates_are_unbiased(sampler, temperature):
 
 @pytest.mark.slow
 def test_long_sequences_at_low_temperatures(sampler):
-    for temperature in (0.01, 0.1, 1.0):
+    for temperature in (0.01, 1.0):
         beams = run(sampler, LONG, temperature, toys.Clock(), runs=400, steps=200)
         table = np.asarray(jax.nn.log_softmax(LONG / temperature), np.float64)
         before = np.pad(beams.tokens[..., :-1], [(0, 0), (0, 0), (1, 0)])

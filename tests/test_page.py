@@ -38,7 +38,7 @@ def data_of(file):
 
 def test_a_comparison_names_its_runs_and_says_whether_the_gap_is_noise(cpsbs):
     for name, wrong in (("small", 30), ("large", 2)):
-        rows = [(["no" if n < wrong else "yes"] * 8, "yes") for n in range(40)]
+        rows = [({"no" if n < wrong else "yes": 1.0}, "yes") for n in range(40)]
         succeed(cpsbs, "answers", *write_run(rows), output=f"{name}.jsonl")
     _, out, _ = cpsbs("compare", "--a=small.jsonl", "--b=large.jsonl", "--output=gap")
     assert cpsbs("report", "--input=gap", "--output=gap.html")[0] == 0

@@ -58,7 +58,7 @@ def test_a_gold_answer_is_kept_for_sure():
     tokens, exact = max(rare, key=lambda item: item[1])
     golds = [TOY.written(tokens).decode().strip()] * 8
     for call, name in ((cpsbs_jax.estimate, "estimate"), (cpsbs_jax.answers, "correct")):
-        options = {"metric": "exact_match", "normalize": "none", "budget": 16, "max_new_tokens": 5}
+        options = {"metric": "exact_match", "normalize": "lower", "budget": 16, "max_new_tokens": 5}
         found = [getattr(each, name) for each in call(MODEL, [[5]] * 8, golds, **options)]
         values = [each["estimate"] if name == "correct" else each for each in found]
         assert values == pytest.approx([exact] * 8, rel=1e-4)
