@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import cpsbs_jax
-from cpsbs_jax.records import words
+from cpsbs_jax.records import summary, words
 from tests.saved import succeed, write_run
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -49,7 +49,7 @@ def test_a_comparison_names_its_runs_and_says_whether_the_gap_is_noise(cpsbs):
     assert [row["label"] for row in data["table"]["rows"]] == [str(n) for n in range(3, 31)]
     assert {words.HERE, words.ELSEWHERE} <= data["terms"].keys()
     same = cpsbs_jax.compare(graded(ROWS), graded([*ROWS[:-1], ("filler 59", ["b", "a"], "b")]))
-    assert "within the noise" in same.summary
+    assert same.summary.startswith("Neither run") and "within the noise" in same.summary
 
 
 def test_a_page_says_what_was_run_and_keeps_a_runs_warnings(cpsbs, tiny_folder):
@@ -78,6 +78,7 @@ def test_a_figure_is_rounded_once_and_a_column_of_zeros_stays(tmp_path):
     cpsbs_jax.report(graded([("q", list("abcdefgh"), "z")]), tmp_path / "none.html")
     (row,) = data_of(tmp_path / "none.html")["table"]["rows"]
     assert row["figures"][0][:2] == ["0", "0 to 0.316"]
+    assert [summary._percent(share) for share in (0.9981, 1 - 1e-7)] == ["99.8%", "100%"]
 
 
 @pytest.fixture(scope="module")

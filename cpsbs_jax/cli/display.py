@@ -91,7 +91,10 @@ def _rows(record: Any) -> Iterator[tuple]:
         yield from _estimate_rows(record)
     elif isinstance(record, Answers):
         correct: dict = dict(record.correct or {})
-        best = (f"{each['answer']} ({each['probability']:.2f})" for each in record.answers[:3])
+        best = (
+            f"{each['answer'] or '(empty)'} ({each['probability']:.2f})"
+            for each in record.answers[:3]
+        )
         interval = _span(*correct.get("interval") or (None, None))
         yield record.line, _figure(correct.get("estimate")), interval, ", ".join(best)
     elif isinstance(record, Comparison):

@@ -10,6 +10,8 @@ from cpsbs_jax.records import words
 from cpsbs_jax.records.kinds import Answers, Comparison, Decision, Estimate, Sample, Score
 from cpsbs_jax.records.words import ELSEWHERE, HERE, counted, number, span
 
+_WITHIN_NOISE = "That is within the noise."
+
 
 def headline(records: Sequence[Any], means: Sequence[Estimate]) -> str:
     if not records:
@@ -25,10 +27,9 @@ def headline(records: Sequence[Any], means: Sequence[Estimate]) -> str:
     if isinstance(first, Sample):
         count = np.mean([len(own.hypotheses) for own in records if own.hypotheses] or [0])
         mass = np.mean([found_mass(own) for own in records if own.hypotheses] or [0])
-        return (
-            f"{over}, a run found {count:.3g} outputs on average, which together have "
-            f"{_percent(float(mass))} of the model's probability."
-        )
+        found = f"{count:.3g} outputs, which have {_percent(float(mass))}"
+        sets = f"{over}, a set has on average" if len(records) > 1 else "The set has"
+        return f"{sets} {found} of the model's probability between them."
     if isinstance(first, Answers):
         tops = [own.answers[0]["probability"] for own in records if own.answers]
         return f"{over}, the likeliest answer has a probability of {_mean(tops)} on average."
@@ -66,6 +67,12 @@ def verdict(found: Comparison) -> str:
         return f"{_subject(name)} is {number(found.a)} for {a}, and {number(found.b)} for {b}."
     if not found.difference:
         return f"{a} and {b} have the same {name}: {number(found.a)}."
+    if noise(found) == _WITHIN_NOISE:
+        return (
+            f"Neither run is clearly ahead. {_subject(name)} is {number(found.a)} for {a} and "
+            f"{number(found.b)} for {b}, and the gap of {number(abs(found.difference))} is within "
+            "the noise."
+        )
     sign = words.better_sign(found.metric)
     runs = [(a, found.a), (b, found.b)][:: 1 if found.difference * (sign or 1) > 0 else -1]
     (ahead, own), (behind, other) = runs
@@ -88,7 +95,7 @@ def noise(found: Comparison) -> str:
         return "That is more than noise, and should hold on other inputs like these."
     if is_clear(found.interval):
         return f"That is more than noise {HERE}, but {ELSEWHERE} it could go either way."
-    return "That is within the noise, so it does not show that either run is ahead."
+    return _WITHIN_NOISE
 
 
 def _subject(name: str) -> str:
@@ -101,4 +108,5 @@ def _mean(values: Sequence[float | None]) -> str:
 
 
 def _percent(share: float) -> str:
-    return f"{share:.0%}" if share >= 0.01 else "less than 1%"
+    """Rounded down, so that only all of it is 100%."""
+    return f"{math.floor(1000 * share + 1e-3) / 10:g}%" if share >= 0.001 else "less than 0.1%"

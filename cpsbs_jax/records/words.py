@@ -44,14 +44,21 @@ _NO_BETTER_SIDE = ("entropy", "length", "kl", "probability")
 
 TERMS = {
     "95% interval": "A range that holds the true value about 19 times in 20. Outputs are drawn at "
-    "random, so each figure is an estimate.",
+    "random, so each figure is an estimate. An interval can begin at its estimate, as the outputs "
+    "that were found count exactly, and the others can only add to them.",
     HERE: "The interval for exactly these inputs. It allows only for the luck of the sampling, "
     "and more sampling narrows it.",
     ELSEWHERE: "The interval for other inputs of the same kind. It also allows for the luck of "
     "which inputs were chosen, and only more inputs narrow it.",
     "biased": "The estimate is a little off on average, though more sampling brings it closer.",
-    "unseen": "The probability of all the outputs that the run did not find. An estimate of 0 can "
-    "have an interval above 0, as a right output may be among them.",
+    "unseen": "The probability of all the outputs that were not found.",
+    "gold answer": "An answer that counts as right. A | stands between several.",
+    "likeliest answer": "The most probable answer that was found. The mark of right or wrong under "
+    "the row's number is for this answer.",
+    "reference": "An output that is known to be good. A | stands between several.",
+    " says": "That run's likeliest answer or chosen output.",
+    "best output": "The likeliest one, or that with a search's highest score. Open the row to see "
+    "the others.",
     "weight": "The share of the model's probability that an output stands for: its own, and that "
     "of similar outputs that were not drawn.",
     "log p": "The natural logarithm of an output's probability. Closer to 0 is more likely.",
@@ -72,18 +79,21 @@ _SETTINGS = {
     "samples": "saved samples",
     "model": "model",
     "served_model": "served as",
-    "backend": "engine",
+    "backend": "software that ran the model",
     "revision": "model's revision",
     "prefix": "text before each input",
     "references_field": "gold answers' field",
     "temperature": "temperature (below 1 favours likely outputs)",
-    "max_new_tokens": "most tokens in an output",
-    "cut": "an output at that limit counts as",
-    "budget": "budget (sequences for an input)",
-    "corpus_error": "error asked for",
-    "k": "sequences in a run",
-    "repeats": "runs for an input",
-    "method": "sampling method",
+    "max_new_tokens": "most tokens in an output (max_new_tokens)",
+    "cut": "an output that is cut at that limit",
+    "budget": "most outputs drawn for an input",
+    "corpus_error": "error asked for in the main figure (±)",
+    "k": "outputs in a set",
+    "repeats": "independent sets for an input",
+    "method": "name of the sampling algorithm",
+    "metric": "graded by",
+    "pass_at": "tries (k) for pass@k",
+    "majority_at": "voters (k) for maj@k",
     "chat": "chat template",
     "regex": "constraint (regex)",
     "choices": "constraint (choices)",
@@ -94,6 +104,12 @@ _SETTINGS = {
     "min_p": "truncation (min-p)",
     "epsilon": "truncation (epsilon)",
     "seed": "random seed",
+}
+_VALUES = {
+    ("cut", "text"): "is graded as it stands",
+    ("cut", "wrong"): "counts as wrong",
+    ("data", "-"): "standard input",
+    ("metric", "exact_match"): "exact_match (by default, case and spacing do not count)",
 }
 # These decide no figure, or another setting that is shown says the same.
 _NOT_SHOWN = ("command", "batch_size", "memory_gb", "model_shards", "server", "concurrency")
@@ -189,5 +205,6 @@ def _as_text(name: str, value: object) -> str:
     if isinstance(value, list) and name not in ("stop", "choices", "shots"):
         return ", ".join(map(str, value))
     if isinstance(value, str) and name != "stop":
-        return value[:12] if name == "revision" and value.isalnum() else value
+        is_hash = name == "revision" and value.isalnum()
+        return value[:12] if is_hash else _VALUES.get((name, value), value)
     return json.dumps(value, ensure_ascii=False)

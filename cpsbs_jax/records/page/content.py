@@ -77,7 +77,7 @@ def _histogram(table: Data, mean: Estimate | None) -> Data | None:
     )
     counts, edges = np.histogram(np.clip(known, *within) if within else known, _BARS, within)
     return {
-        "caption": f"The number of inputs, by their {name}",
+        "caption": f"The number of inputs, by their {name}{' probability' * (name == 'unseen')}",
         "counts": counts.tolist(),
         "edges": [f"{edge:.3g}" for edge in edges],
     }
@@ -121,7 +121,8 @@ def _gap(found: Comparison, name: str, a: str, b: str) -> Data | None:
         return None
     intervals = {HERE: found.interval, ELSEWHERE: found.interval_over_inputs}
     return {
-        "caption": f"The gap in the {name}, with 95% intervals. One that crosses 0 may be noise.",
+        "caption": f"The {name} of {a} minus that of {b}, with 95% intervals. "
+        "If one crosses 0, the gap may be noise.",
         "value": found.difference,
         "intervals": [[f"{where}: {span(own)}", *own] for where, own in intervals.items() if own],
         "sides": [f"← {b} is higher", "0", f"{a} is higher →"],
@@ -145,8 +146,9 @@ def _terms(data: Data, figures: Sequence[Estimate | Comparison]) -> dict[str, st
         of_choices = own.of_choices if isinstance(own, Comparison) else own.method == "mbr"
         name, meaning = words.explained(own.metric, of_choices or False)
         terms[name] = meaning
-    table = data["table"] or {"figures": [], "rows": []}
-    used = " ".join([*table["figures"], *(cell for row in data["figures"] for cell in row)])
+    table = data["table"] or {"texts": [], "figures": [], "rows": []}
+    cells = (cell for row in data["figures"] for cell in row)
+    used = " ".join([*table["texts"], *table["figures"], *cells])
     used += " 95% interval" * any("answers" in row for row in table["rows"][:1])
     used += " weight" * any("samples" in row for row in table["rows"][:1])
-    return terms | {term: meaning for term, meaning in words.TERMS.items() if term in used}
+    return terms | {term.strip(): meaning for term, meaning in words.TERMS.items() if term in used}

@@ -111,8 +111,12 @@ def _of_answers(records: list[Answers], room: int) -> Row:
     for entry in details["answers"]["entries"]:
         entry[1:3] = Cell.of(*entry[1:3]), [round(end, 4) for end in entry[2] or ()]
     is_right = None if record.correct is None else bool(top and top.get("correct"))
-    answer = (top["answer"] or "(empty)") if top else ""
-    return Row({"likeliest answer": answer}, figures, details, is_right)
+    return Row({"likeliest answer": _said(top and top["answer"])}, figures, details, is_right)
+
+
+def _said(text: Any) -> str:
+    """An empty answer is not the same as none."""
+    return "" if text is None else text or "(empty)"
 
 
 def _of_estimates(records: list[Estimate], room: int) -> Row:
@@ -164,7 +168,7 @@ def _of_score(records: list[Score], room: int) -> Row:
 def _of_difference(comparison: Comparison, row: Data) -> Row:
     names = comparison.names or ["a", "b"]
     texts = {"input": row["source"] or "", "reference": " | ".join(row["references"])}
-    texts |= {f"{name} says": text or "" for name, text in zip(names, row["texts"], strict=True)}
+    texts |= {f"{name} says": _said(text) for name, text in zip(names, row["texts"], strict=True)}
     figures = {
         name: Cell.of(row[side], row[f"{side}_interval"])
         for side, name in zip("ab", names, strict=True)
