@@ -104,3 +104,12 @@ def assert_mean(values, exact, rounding=1e-5):
 
 def as_sets(index):
     return [tuple(row) for row in np.sort(np.asarray(index), axis=1).tolist()]
+
+
+def nnx_or_skip():
+    """Some releases of Flax cannot import their own NNX under the newest JAX."""
+    try:
+        from flax import nnx
+    except (ImportError, AttributeError):
+        pytest.skip("flax.nnx does not import with this jax")
+    return nnx

@@ -15,7 +15,7 @@ from cpsbs_jax.models.checkpoint import Checkpoint
 from cpsbs_jax.models.transformer import Prompt
 from cpsbs_jax.search.scoring import forced_logits, stepped_logits
 from cpsbs_jax.strategies import BeamSearch
-from tests.support import fixture
+from tests.support import fixture, nnx_or_skip
 from tests.toys import PARAMS, TOY
 from tests.variants import PROMPT, TOKENS, VARIANTS, write_variant
 
@@ -129,10 +129,7 @@ def test_a_linen_module():
 
 @pytest.mark.core
 def test_an_nnx_module():
-    try:
-        from flax import nnx
-    except (ImportError, AttributeError):
-        pytest.skip("flax.nnx does not import with this jax")
+    nnx = nnx_or_skip()
 
     class Module(nnx.Module):
         def __init__(self, rngs):

@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax.flatten_util import ravel_pytree
 
 from cpsbs_jax import Target, cps, decode, estimators, models, processors, strategies, training
 from tests import toys
-from tests.support import assert_mean
+from tests.support import assert_mean, nnx_or_skip
 
 V, T, INPUTS = 4, 3, jnp.zeros((1, 1))
 EVERY = jnp.array(list(itertools.product(range(V), repeat=T)))
@@ -26,18 +25,23 @@ class Linen(nn.Module):
         return nn.Dropout(0.5, deterministic=not train)(summed)
 
 
-class Nnx(nnx.Module):
-    def __init__(self, rngs):
-        self.embed = nnx.Embed(V, V, embedding_init=nnx.initializers.normal(1), rngs=rngs)
-        self.dropout = nnx.Dropout(0.5, rngs=rngs)
+def nnx_module():
+    nnx = nnx_or_skip()
 
-    def __call__(self, inputs, tokens):
-        return self.dropout(self.embed(tokens).cumsum(axis=1))
+    class Nnx(nnx.Module):
+        def __init__(self, rngs):
+            self.embed = nnx.Embed(V, V, embedding_init=nnx.initializers.normal(1), rngs=rngs)
+            self.dropout = nnx.Dropout(0.5, rngs=rngs)
+
+        def __call__(self, inputs, tokens):
+            return self.dropout(self.embed(tokens).cumsum(axis=1))
+
+    return Nnx(nnx.Rngs(0))
 
 
 def adapted(kind):
     if kind == "nnx":
-        module = Nnx(nnx.Rngs(0))
+        module = nnx_module()
         found = models.from_nnx(module, start_id=0, eos_ids=())
         assert not module.dropout.deterministic
         return found
