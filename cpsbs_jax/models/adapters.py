@@ -107,7 +107,7 @@ def from_linen(module: Any, start_id: int, eos_ids: tuple[int, ...], **keywords:
 def from_nnx(
     module: Any, start_id: int, eos_ids: tuple[int, ...], **keywords: Any
 ) -> tuple[Decoder, PyTree]:
-    """`from_linen` for an NNX module. It also returns the parameters: the module's `nnx.Param`s.
+    """`from_linen` for an NNX module. It also returns the module's `nnx.Param` variables.
 
     The decoder has a copy of the module in evaluation mode, so dropout is off, and the module
     itself is left as it was. After training, `nnx.update(module, params)` puts them back.
