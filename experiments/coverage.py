@@ -1,11 +1,14 @@
-"""How often each method's 95% interval holds the exact value, on enumerable models."""
+"""How often the 95% interval of `estimate` holds the exact value, on enumerable models."""
 
 import jax
 import numpy as np
 from matplotlib.figure import Figure
 from scipy import stats
 
-from cpsbs_jax.estimators import error_bar, weighted_estimate
+from cpsbs_jax.estimators import weighted_estimate
+from cpsbs_jax.estimators.intervals.bounds import Range
+from cpsbs_jax.estimators.intervals.evidence import Evidence
+from cpsbs_jax.estimators.intervals.repeats import from_repeats
 from cpsbs_jax.models import ToyDecoder
 from cpsbs_jax.strategies.named import METHODS
 from experiments import exact, figures
@@ -16,7 +19,8 @@ from experiments.tables import distinct, grid, where
 
 # Thousands of sequences each: far more than a run holds.
 MODELS = {"wide": ToyDecoder(vocabulary=8, depth=4), "deep": ToyDecoder(vocabulary=4, depth=7)}
-METRICS = ("entropy", "matches")
+# Each with its known range.
+METRICS: dict[str, Range | None] = {"entropy": None, "matches": (0.0, 1.0)}
 
 
 def cells(settings: Settings) -> list[Row]:
@@ -31,25 +35,32 @@ def measure(lab: Lab, model: str, method: str, temperature: float) -> Row:
     truth = np.exp(log_prob) @ np.stack([-log_prob, exact.matches(tokens)], axis=1)
     count = settings.trials * settings.repeats
     beams = exact.toy_runs(toy, params, strategy, temperature, count, settings.seed)
-    values = np.stack(
-        [-np.asarray(beams.log_prob), exact.matches(np.asarray(beams.tokens))], axis=-1
+    shape = settings.trials, settings.repeats, -1
+    log_prob, log_weight = (
+        np.asarray(own, float).reshape(shape) for own in (beams.log_prob, beams.log_weight)
     )
-    outcomes: dict[str, dict[str, list[str]]] = {}
-    for estimator in ("ht", "normalized"):
-        estimates = weighted_estimate(np.float64(beams.log_weight), values, estimator != "ht")
-        trials = estimates.reshape(settings.trials, settings.repeats, -1)
-        outcomes[estimator] = {
-            metric: [_outcome(trial[:, i], truth[i]) for trial in trials]
-            for i, metric in enumerate(METRICS)
-        }
+    tokens = np.asarray(beams.tokens)
+    identity = (tokens @ toy.vocabulary ** np.arange(toy.depth)).reshape(shape)
+    trials = [Evidence(*own) for own in zip(log_prob, log_weight, identity, strict=True)]
+    values = np.where(log_weight > -np.inf, [-log_prob, exact.matches(tokens).reshape(shape)], 0)
+    outcomes: dict[str, dict[str, list[str]]] = {"ht": {}, "normalized": {}}
+    for estimator, by_metric in outcomes.items():
+        for (metric, within), own, value in zip(METRICS.items(), values, truth, strict=True):
+            by_metric[metric] = [
+                _outcome(runs, slots, within, estimator, value)
+                for runs, slots in zip(trials, own, strict=True)
+            ]
     return {"outcomes": outcomes}
 
 
-def _outcome(values: np.ndarray, truth: float) -> str:
-    interval = error_bar(values).interval
-    return (
-        "none" if interval is None else "held" if interval[0] <= truth <= interval[1] else "missed"
-    )
+def _outcome(
+    runs: Evidence, values: np.ndarray, within: Range | None, estimator: str, truth: float
+) -> str:
+    by_run = weighted_estimate(runs.log_weight, values, estimator == "normalized")
+    interval = from_repeats(runs, values, within, by_run).bar.interval
+    if interval is None:
+        return "none"
+    return "held" if interval[0] <= truth <= interval[1] else "missed"
 
 
 def summarise(lab: Lab, records: list[Row]) -> list[Row]:
