@@ -90,5 +90,5 @@ def workloads(settings: Settings) -> Iterator[Workload]:
     yield Workload("short", t5, short, "bleu", 96, (0.3, 0.7, 1.0), 4, prefix=prefix, timed=4)
     yield questions(settings, 40, 3)
     prompts: list[tuple[str, list[str]]] = [(prompt, []) for prompt in _PROMPTS]
-    yield Workload("chat", SMOL, prompts, words, 48, (1.0,), 16, 16, chat=True)
+    yield Workload("chat", SMOL, prompts, words, 48, (1.0,), 48, 16, chat=True)
     yield solutions(settings, 2)
