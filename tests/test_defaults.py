@@ -214,3 +214,7 @@ def test_options_get_their_shares_of_the_probability(tiny_model):
     listed = {answer["answer"]: answer["probability"] for answer in found.answers}
     assert [listed[option] for option in rows[0]["options"]] == pytest.approx(shares, abs=1e-5)
     assert found.correct["interval"] == pytest.approx([shares[1]] * 2, abs=1e-3)
+    assert not found.biased and all(mean.unbiased for mean in cpsbs_jax.corpus_means([found]))
+    drawn = cpsbs_jax.answers(tiny_model, rows[:1], k=2, repeats=20, **fields)
+    assert "correct" in drawn[0].biased  # together the runs find every option, but none does alone
+    assert not any(mean.unbiased for mean in cpsbs_jax.corpus_means(drawn))

@@ -55,12 +55,20 @@ def terms_of(record: Estimate | Answers) -> Iterator[tuple[Name, Term | None]]:
             yield name._replace(metric=POOLED_WER), term._replace(weight=record.reference_words)
         return
     for metric, chance in chances_of(record).items():
-        unbiased = CORRECT not in record.biased and metric in (CORRECT, "pass@1", "maj@1")
+        unbiased = _field_of(metric) not in record.biased
         doubts = chance.get("variance"), chance.get("interval")
         term = _term(chance["estimate"], *doubts, chance.get("bounds"), chance.get("bracket"))
         yield Name("answers", "ht", metric, unbiased), term._replace(bias=chance.get("bias", 0.0))
     if record.correct is not None:
-        yield Name("answers", "ht", MAJORITY_CORRECT, False), _of_likeliest(record, record.correct)
+        name = Name("answers", "ht", MAJORITY_CORRECT, "majority" not in record.biased)
+        yield name, _of_likeliest(record, record.correct)
+
+
+def _field_of(metric: str) -> str:
+    """The field of `Answers` whose bias a chance shares. With one try, it is `correct` itself."""
+    if metric in (CORRECT, "pass@1", "maj@1"):
+        return CORRECT
+    return "pass_at" if metric.startswith("pass@") else "majority_at"
 
 
 def _of_estimate(record: Estimate) -> Term:

@@ -68,6 +68,14 @@ class Evidence(NamedTuple):
         return bool(self.found.sum() > 1 - 1.5 * SLACK)
 
     @property
+    def is_exact(self) -> bool:
+        """Whether each run alone holds all that counts, with probabilities for its weights."""
+        chance, weight = np.exp(np.array([self.log_prob, self.log_weight]) - self.log_total)
+        is_complete = (chance.sum(axis=1) > 1 - SLACK / 2).all()
+        is_certain = (np.abs(weight - chance).sum(axis=1) < SLACK / 2).all()
+        return bool(is_complete and is_certain) and self.is_distinct
+
+    @property
     def is_distinct(self) -> bool:
         """Whether no run holds a sequence twice, or gives one less weight than its probability."""
         held = self.log_prob > -np.inf

@@ -25,7 +25,9 @@ from cpsbs_jax.types import ErrorBars
 MOST_LISTED = 1000  # answers, and samples, in one record
 _ANSWERS_AT_ONCE = 64
 _CHANCE = 0.0, 1.0
-_UNBIASED_IF_FREE = ["answers", "correct", "no_answer_mass", "unfinished_mass"]
+# Unbiased weights make a field unbiased only if it is linear in them.
+_LINEAR = ["answers", "correct", "no_answer_mass", "unfinished_mass"]
+_NOT_LINEAR = ["majority", "entropy", "pass_at"]
 
 
 class Tally:
@@ -63,7 +65,7 @@ class Tally:
             unseen_mass=runs.unseen_mass,
             unfinished=int(outputs.cut.sum()),
             lost_mass=float(outputs.lost_mass.mean()) or None,
-            biased=self._biased(outputs),
+            biased=self._biased(outputs, len(mass)),
             samples=[{"text": text, "weight": share} for text, share in texts],
             warnings=[code for code, applies in warnings.items() if applies],
         )
@@ -113,14 +115,15 @@ class Tally:
             warnings=[*record.warnings, "metric_timeout"] if timed_out else record.warnings,
         )
 
-    def _biased(self, outputs: Outputs) -> list[str]:
-        runs = outputs.evidence
-        is_ratio = runs.constrained and not runs.is_whole
+    def _biased(self, outputs: Outputs, answers: int) -> list[str]:
+        """The names of the biased fields, for a line with so many distinct answers."""
+        runs, votes = outputs.evidence, ["majority_at"] if self._options.majority_at else []
         is_mended = outputs.error_bars is ErrorBars.ONLY_BOUNDS
-        skewed = is_ratio or is_mended or "dropped_mass" in outputs.beams.report
-        always = ["majority", "entropy", "pass_at"]
-        always += ["majority_at"] if self._options.majority_at else []
-        return _UNBIASED_IF_FREE + always if skewed else always
+        is_skewed = is_mended or "dropped_mass" in outputs.beams.report
+        if runs.is_exact and not is_skewed:
+            return votes if answers > MOST_LISTED else []  # only listed answers vote
+        is_ratio = runs.constrained
+        return (_LINEAR if is_skewed or is_ratio else []) + _NOT_LINEAR + votes
 
 
 def _find(outputs: Outputs, indicators: np.ndarray) -> Finding:
