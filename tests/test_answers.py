@@ -83,6 +83,9 @@ def test_corpus_means_and_differences_have_both_intervals():
     for found, truth in ((means, exact[0]), (differences, exact[0] - exact[1])):
         assert coverage([each.interval for each in found], truth[kinds].mean(axis=1)) >= 0.93
         assert coverage([each.interval_over_inputs for each in found], truth.mean()) >= 0.93
+    rows = [row for each in differences for row in each.rows]
+    gaps = (exact[0] - exact[1])[kinds.ravel()[[row["input"] - 1 for row in rows]]]
+    assert coverage([row["difference_interval"] for row in rows], gaps) >= 0.93
     assert_mean([each.difference for each in differences], (exact[0] - exact[1]).mean())
 
 

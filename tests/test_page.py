@@ -47,6 +47,8 @@ def test_a_comparison_names_its_runs_and_says_whether_the_gap_is_noise(cpsbs):
     assert "more than noise, and should hold" in data["headline"]
     assert data["headline"] == " ".join(out.split()) == cpsbs_jax.read_records("gap").summary
     assert [row["label"] for row in data["table"]["rows"]] == [str(n) for n in range(3, 31)]
+    _, interval, gap = data["table"]["rows"][0]["figures"][-1]
+    assert [gap, *map(float, interval.split(" to "))] == [-1, -1, -1]
     assert {words.HERE, words.ELSEWHERE} <= data["terms"].keys()
     same = cpsbs_jax.compare(graded(ROWS), graded([*ROWS[:-1], ("filler 59", ["b", "a"], "b")]))
     assert same.summary.startswith("Neither run") and "within the noise" in same.summary

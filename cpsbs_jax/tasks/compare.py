@@ -19,7 +19,7 @@ from cpsbs_jax.records.corpus import scores_of
 from cpsbs_jax.records.figures import Name, chances_of, range_of, terms_of
 from cpsbs_jax.records.jsonl import Stored, each_record, notes_of, refuse_unfinished, to_line
 from cpsbs_jax.records.kinds import Answers, Comparison, Decision, Estimate, as_figure
-from cpsbs_jax.tasks.differences import Figure, described, names_of
+from cpsbs_jax.tasks.differences import Figure, described, names_of, span_of_gaps
 
 Graded: TypeAlias = Estimate | Answers | Decision
 
@@ -81,18 +81,18 @@ def compare(
     if None not in (judges := (ours.judged_by, theirs.judged_by)) and judges[0] != judges[1]:
         raise ValueError("a is judged by {}, and b by {}".format(*judges))
     notes: list[str] = []
+    seeds = ours.setting("seed"), theirs.setting("seed")
+    shares_keys = None in seeds or seeds[0] == seeds[1]
     if any(isinstance(record, Decision) for record in pairs[0]):
         found = _of_choices(pairs)
         figures = _figures_of_choices(pairs, found[0].metric)
     else:
-        seeds = ours.setting("seed"), theirs.setting("seed")
-        shares_keys = None in seeds or seeds[0] == seeds[1]
         columns = _columns(ours, notes), _columns(theirs, notes)
         found = _of_means(*columns, shares_keys, notes)
         first, second = (own[found[0].metric].figures for own in columns)
         figures = [(own, second[name]) for name, own in first.items() if name in second]
     runs = ours.notes, theirs.notes
-    found = described(found, names_of((a, b), runs), runs, figures)
+    found = described(found, names_of((a, b), runs), runs, figures, shares_keys)
     if output:
         paths.write_text(output, "".join(map(to_line, found)), overwrite)
     return found, notes
@@ -162,7 +162,8 @@ def _columns(side: _Side, notes: list[str]) -> dict[str, _Column]:
                 column.cut_mass += record.unfinished_mass or 0
                 column.within = range_of(name.metric, record)
                 if not term.estimate.ndim:
-                    own = Figure(record, float(term.estimate), _interval_of(record, name.metric))
+                    interval = _interval_of(record, name.metric)
+                    own = Figure(record, float(term.estimate), interval, term)
                     column.figures[side.input_of(record)] = own
     for column in (column for column in columns.values() if column.terms):
         unknown = Term.unknown(list(column.terms.values()), column.within)
@@ -194,8 +195,7 @@ def _difference(metric: str, a: _Column, b: _Column, shares_keys: bool) -> Compa
         raise ValueError(f"{metric} has no values, or has different lengths in a and b")
     ours, theirs = (pooling.weighted([side.terms[name] for name in a.terms]) for side in (a, b))
     against, inputs = [-term for term in theirs], len(ours)
-    bar, within = pooling.difference_bar(ours, theirs, shares_keys), a.within
-    span = within and (within[0] - within[1], within[1] - within[0])
+    bar, span = pooling.difference_bar(ours, theirs, shares_keys), span_of_gaps(a.within)
     brackets = pooling.brackets_of(ours) + pooling.brackets_of(against)
     wider = pooling.over_inputs(brackets, bar.interval, span)
     intervals = (np.clip(each, *span) if each and span else each for each in (bar.interval, wider))

@@ -6,8 +6,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from cpsbs_jax.estimators.intervals import pooling
+from cpsbs_jax.estimators.intervals.bounds import Range
+from cpsbs_jax.estimators.intervals.pooling import Term
 from cpsbs_jax.records import words
-from cpsbs_jax.records.kinds import Comparison
+from cpsbs_jax.records.figures import range_of
+from cpsbs_jax.records.kinds import Comparison, as_figure
 
 MOST_ROWS = 50
 
@@ -18,6 +24,7 @@ class Figure(NamedTuple):
     record: Any
     value: float
     interval: list[float] | None = None
+    term: Term | None = None  # a chosen output's score has none
 
 
 def names_of(stored: Sequence[object], notes: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -37,6 +44,7 @@ def described(
     names: list[str],
     notes: Sequence[Mapping[str, Any]],
     pairs: Sequence[tuple[Figure, Figure]],
+    shares_keys: bool,
 ) -> list[Comparison]:
     """The first comparison, whose figures by input are `pairs`, also gets the rows and settings."""
     differing = [(a, b) for a, b in pairs if a.value != b.value]
@@ -45,13 +53,26 @@ def described(
     first = dataclasses.replace(
         found[0],
         settings=list(map(words.what_was_run, notes)),
-        rows=[_row(*pair) for pair in differing[:MOST_ROWS]],
+        rows=[_row(a, b, found[0].metric, shares_keys) for a, b in differing[:MOST_ROWS]],
         higher=[higher, len(differing) - higher] if pairs else [],
     )
     return [dataclasses.replace(own, names=names) for own in (first, *found[1:])]
 
 
-def _row(a: Figure, b: Figure) -> dict[str, Any]:
+def span_of_gaps(within: Range | None) -> Range | None:
+    """What the difference of two values from this range lies within."""
+    return within and (within[0] - within[1], within[1] - within[0])
+
+
+def _gap_interval(a: Figure, b: Figure, metric: str, shares_keys: bool) -> list[float] | None:
+    if a.term is None or b.term is None:
+        return None
+    interval = pooling.difference_bar([a.term], [b.term], shares_keys).interval
+    span = span_of_gaps(range_of(metric, a.record))
+    return as_figure(np.clip(interval, *span) if interval and span else interval)
+
+
+def _row(a: Figure, b: Figure, metric: str, shares_keys: bool) -> dict[str, Any]:
     records = a.record, b.record
     return {
         "input": a.record.line if a.record.id is None else a.record.id,
@@ -63,4 +84,5 @@ def _row(a: Figure, b: Figure) -> dict[str, Any]:
         "b": b.value,
         "b_interval": b.interval,
         "difference": a.value - b.value,
+        "difference_interval": _gap_interval(a, b, metric, shares_keys),
     }

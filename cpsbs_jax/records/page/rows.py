@@ -173,7 +173,8 @@ def _of_difference(comparison: Comparison, row: Data) -> Row:
         name: Cell.of(row[side], row[f"{side}_interval"])
         for side, name in zip("ab", names, strict=True)
     }
-    return Row(texts, figures | {" − ".join(names): Cell.of(row["difference"])}, {})
+    gap = Cell.of(row["difference"], row.get("difference_interval"))
+    return Row(texts, figures | {" − ".join(names): gap}, {})
 
 
 def _fitting(
