@@ -27,7 +27,7 @@ class BudgetOptions(DecodeOptions, OutputOptions):
     corpus_error: float | None = option(
         None,
         float,
-        "Spend as little as gives the first metric's corpus mean an interval of ± this. --budget "
+        "Sample enough to give the first metric's corpus mean an interval of ± this. --budget "
         f"is then the most for one input, {_MOST_BY_DEFAULT:,} by default.",
         above=0,
     )

@@ -1,4 +1,4 @@
-"""Spends as little as gives the corpus mean an interval of ±`corpus_error`.
+"""Shares out the work between the inputs, so that the corpus mean is known to ±`corpus_error`.
 
 The inputs run in groups, in their order. A group's effort is chosen from the groups before it, and
 from pilot runs that are set aside. No estimate has a say in its own size, so each stays unbiased.
