@@ -58,7 +58,7 @@ def _run(lab: Lab, folder: Folder) -> None:
         settings["revision"] = lab.model.fingerprint
         if not Path(lab.settings.model).exists() and (code := source_digest([lab.settings.model])):
             settings["model_sha256"] = code
-    records = folder.begin(settings, data, idle)
+    records = folder.begin(settings, data, idle, len(cells))
     with terminal.progress(len(cells), len(records), "cell") as bar, warnings.catch_warnings():
         # The library warns of poor estimators, and to measure them is the point here.
         warnings.filterwarnings("ignore", category=UserWarning, module="experiments")

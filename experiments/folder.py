@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from cpsbs_jax.common import storage
+from cpsbs_jax.records import migrations
 from cpsbs_jax.records.jsonl import to_json
 from cpsbs_jax.records.notes import require_same, versions
 
@@ -29,24 +30,34 @@ class Folder:
         return storage.read_notes(self.path / "run.json", FORMAT)["settings"]
 
     def begin(
-        self, settings: dict[str, Any], data: Row | None, unused: Collection[str]
+        self, settings: dict[str, Any], data: Row | None, unused: Collection[str], cells: int
     ) -> list[Row]:
-        """The records so far. Refuses a folder that holds another run, or anything else."""
+        """The records so far, of so many `cells`. Refuses another run's folder, or other files."""
         settings = {name: value for name, value in settings.items() if name not in DATA_FLAGS}
         records = self.path / "records.jsonl"
         if (self.path / "run.json").exists():
-            require_same(self.settings, settings, self.path, free=[*DATA_FLAGS, *unused])
+            stored = storage.read_notes(self.path / "run.json", FORMAT)
+            require_same(stored["settings"], settings, self.path, free=[*DATA_FLAGS, *unused])
+            records.touch()
+            done = len(list(storage.whole_lines(records)))
+            if done < cells and migrations.is_measured_again(stored):
+                if done:
+                    records.rename(records.with_name("records.jsonl.old"))
+                self._write_notes(settings, data)
         elif any(self.path.glob("[!.]*")):
             raise ValueError(f"{self.path} holds other files; give a new folder")
         else:
             self.path.mkdir(parents=True, exist_ok=True)
-            notes = {"format": FORMAT, "settings": settings, "data": data}
-            notes |= {"versions": versions(), "device": jax.devices()[0].device_kind}
-            storage.write_whole(self.path / "run.json", to_json(notes, indent=2) + "\n")
+            self._write_notes(settings, data)
         records.touch()
         lines = list(storage.whole_lines(records))
         os.truncate(records, sum(map(len, lines)))
         return [json.loads(line) for line in lines]
+
+    def _write_notes(self, settings: dict[str, Any], data: Row | None) -> None:
+        notes = {"format": FORMAT, "settings": settings, "data": data}
+        notes |= {"versions": versions(), "device": jax.devices()[0].device_kind}
+        storage.write_whole(self.path / "run.json", to_json(notes, indent=2) + "\n")
 
     def add(self, record: Row) -> Row:
         """Stores a record, and returns it as a resumed run would read it."""

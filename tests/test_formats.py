@@ -63,6 +63,25 @@ def test_a_stored_experiment_is_summarised_again():
     assert Path("experiment/summary.csv").read_text() == summary
 
 
+def test_an_older_releases_coverage_is_not_mixed_with_todays():
+    flags = f"--flagfile={ROOT}/configs/coverage_smoke.flags", "--temperatures=1", "--output=run"
+    launch(flags)
+    notes, cells = Path("run/run.json"), Path("run/records.jsonl")
+    todays = cells.read_text()
+    older = todays.replace("held", "missed")
+    stored = json.loads(notes.read_text())
+    stored["versions"]["cpsbs-jax"] = "0.1.0"
+    notes.write_text(json.dumps(stored))
+    cells.write_text(older)
+    launch(flags)
+    assert cells.read_text() == older != todays  # a finished run stays as it is
+    begun = older.splitlines(keepends=True)[0]
+    cells.write_text(begun)
+    launch(flags)
+    assert cells.read_text() == todays and Path("run/records.jsonl.old").read_text() == begun
+    assert "0.1.0" not in notes.read_text()
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

@@ -113,6 +113,15 @@ def is_regraded(stored: Stored, notes: Notes, records: Path) -> bool:
     )
 
 
+def is_measured_again(stored: Stored) -> bool:
+    """Whether an experiment's stored cells cannot stand in one table with today's.
+
+    These three measure the library itself: its intervals, or its speed.
+    """
+    is_older = stored["versions"].get("cpsbs-jax") == "0.1.0"  # 0.2 noted that too
+    return is_older and stored["settings"]["experiment"] in ("coverage", "timing", "finetune")
+
+
 def comparable(settings: Stored, stored: Stored) -> Stored:
     """A job's settings, as far as the stored run could note them."""
     if stored.get("edition") != EDITION and settings.get("cut") == "text":
