@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from cpsbs_jax.data.choices import Choices
 from cpsbs_jax.text.chat import Message
+from cpsbs_jax.text.thoughts import after_thought
 
 # Text, chat messages, token ids that are taken as they are, or the path of an audio file.
 Source = str | Sequence[Message] | Sequence[int] | os.PathLike[str]
@@ -42,6 +43,10 @@ class Example:
     @property
     def target(self) -> str:
         return next(iter(self.golds), "")
+
+    def after_thought(self, text: str) -> str | None:
+        """What follows any thought in one of its outputs; None if the thought never ends."""
+        return after_thought(text, self.in_thought)
 
 
 def have_references(examples: Sequence[Example]) -> bool:

@@ -121,6 +121,15 @@ class Model(abc.ABC):
         """What tells these weights from others."""
 
     @property
+    def probe(self) -> list[dict[str, float]] | None:
+        """For weights that we cannot see: the log-probabilities that they give on fixed prompts."""
+        return None
+
+    def agrees_with(self, probe: list[dict[str, float]] | None) -> bool:
+        """Whether this is the model that gave that `probe`, up to rounding."""
+        return probe is None
+
+    @property
     def forced_tokens(self) -> list[str]:
         """What the checkpoint puts before every output. It is conditioning, and in no record."""
         return []

@@ -12,7 +12,6 @@ from cpsbs_jax.grading.mathematics import ByValue
 from cpsbs_jax.grading.normal_forms import NORMAL_FORMS
 from cpsbs_jax.grading.options import GradingOptions
 from cpsbs_jax.text.scripts import UNSPACED, composed, words
-from cpsbs_jax.text.thoughts import after_thought
 
 ANSWER_METRICS = ("exact_match", "contains", "f1")
 _EXTRACT_SECONDS = 2  # for one text
@@ -39,7 +38,7 @@ class AnswerReader:
 
     def answer(self, text: str, example: Example) -> str | None:
         """In its normal form. None if a thought never ends, or if `extract` finds nothing."""
-        said = after_thought(text, example.in_thought)
+        said = example.after_thought(text)
         if said is None:
             return None
         if example.choices and said.strip() in example.choices.labels:
@@ -84,7 +83,7 @@ class AnswerReader:
 
         def score(text: str) -> float:
             if not golds:  # the question has no answer, so the right one is to say nothing
-                said = after_thought(text, example.in_thought)
+                said = example.after_thought(text)
                 return float(said is not None and not said.strip())
             answer = self.answer(text, example)
             if answer is None:

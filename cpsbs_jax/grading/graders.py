@@ -57,10 +57,13 @@ class Graders:
                 yield waiting.popleft()
         yield from waiting
 
-    def timed_out(self, name: str, example: Example) -> int | None:
-        """For how many of an example's texts the metric ran out of time, if for any."""
+    def ungraded(self, name: str, example: Example) -> set[str]:
+        """The texts of an example for which the metric gave no value, as it ran out of time."""
         by_line = self._own[name].timed_out if name in self._own else {}
-        return len(by_line.get(example.line, ())) or None
+        return by_line.get(example.line, set())
+
+    def timed_out(self, name: str, example: Example) -> int | None:
+        return len(self.ungraded(name, example)) or None
 
     def close(self) -> None:
         for metric in self._own.values():

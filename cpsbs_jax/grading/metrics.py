@@ -14,7 +14,6 @@ from cpsbs_jax.grading.answers import ANSWER_METRICS, AnswerReader
 from cpsbs_jax.grading.options import GradingOptions
 from cpsbs_jax.grading.users_metric import UsersMetric
 from cpsbs_jax.text.scripts import bleu_tokenizer, composed, words
-from cpsbs_jax.text.thoughts import after_thought
 
 # (text, references) -> a number or a vector. It also gets `source` and `row`, if it has such
 # parameters. If its first is `texts`, it gets all of an input's, and gives a value for each.
@@ -78,7 +77,7 @@ def metric_name(metric: str | Metric) -> str:
 
 def graded_part(text: str, example: Example) -> str:
     """What a built-in metric sees of an output: the text after any thought."""
-    return composed(after_thought(text, example.in_thought) or "")
+    return composed(example.after_thought(text) or "")
 
 
 def text_metric(

@@ -143,6 +143,8 @@ class Estimate:
     unseen_mass: float | None = added()  # of the sequences that no run found
     lost_mass: float | None = added()  # see `Sample`
     effort: float | None = added()  # under `corpus_error`: one over the weight of a draw
+    # Of a corpus mean of `answers`: on how many inputs only more budget would settle the figure.
+    unsettled: int | None = added()
 
 
 class Chance(TypedDict):
