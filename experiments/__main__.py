@@ -12,8 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 from cpsbs_jax.cli import flags, process, terminal
-from cpsbs_jax.common import storage
-from cpsbs_jax.common.plugins import source_digest
+from cpsbs_jax.records.notes import Notes
 from experiments.folder import Folder
 from experiments.lab import Lab
 from experiments.settings import Places, Settings
@@ -47,18 +46,21 @@ def _experiment(name: str | None) -> ModuleType:
 
 def _run(lab: Lab, folder: Folder) -> None:
     experiment, idle = _experiment(lab.settings.experiment), unused(lab.settings)
-    settings = {name: own for name, own in lab.settings.values().items() if name not in idle}
+    notes = Notes("experiment")
+    notes.settings = {n: value for n, value in lab.settings.values().items() if n not in idle}
     cells = experiment.cells(lab.settings)
     if not cells:
         raise ValueError("there is nothing to run; give --methods or --losses")
     data = None
     if lab.settings.experiment in ON_TEXT:
         data = lab.data_notes
-        settings["data_sha256"] = storage.digest(lab.rows)
-        settings["revision"] = lab.model.fingerprint
-        if not Path(lab.settings.model).exists() and (code := source_digest([lab.settings.model])):
-            settings["model_sha256"] = code
-    records = folder.begin(settings, data, idle, len(cells))
+        notes.depends_on(data=lab.rows)
+        notes.settings["revision"] = lab.model.fingerprint
+        if not Path(lab.settings.model).exists():
+            notes.has_code("model", [lab.settings.model])
+    records = folder.begin(notes, data, idle, len(cells))
+    if len(records) == len(cells):
+        terminal.say(f"{folder.path} holds every cell already, so nothing is measured")
     with terminal.progress(len(cells), len(records), "cell") as bar, warnings.catch_warnings():
         # The library warns of poor estimators, and to measure them is the point here.
         warnings.filterwarnings("ignore", category=UserWarning, module="experiments")

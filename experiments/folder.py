@@ -13,7 +13,8 @@ import jax
 from cpsbs_jax.common import storage
 from cpsbs_jax.records import migrations
 from cpsbs_jax.records.jsonl import to_json
-from cpsbs_jax.records.notes import require_same, versions
+from cpsbs_jax.records.notes import Notes, versions
+from cpsbs_jax.records.resuming import place_for_old, require_same_work
 
 FORMAT = 1
 # They say where to look for data. What was found is in the notes' `data`, and in its digest.
@@ -30,19 +31,19 @@ class Folder:
         return storage.read_notes(self.path / "run.json", FORMAT)["settings"]
 
     def begin(
-        self, settings: dict[str, Any], data: Row | None, unused: Collection[str], cells: int
+        self, notes: Notes, data: Row | None, unused: Collection[str], cells: int
     ) -> list[Row]:
         """The records so far, of so many `cells`. Refuses another run's folder, or other files."""
-        settings = {name: value for name, value in settings.items() if name not in DATA_FLAGS}
+        settings = {name: value for name, value in notes.settings.items() if name not in DATA_FLAGS}
         records = self.path / "records.jsonl"
         if (self.path / "run.json").exists():
             stored = storage.read_notes(self.path / "run.json", FORMAT)
-            require_same(stored["settings"], settings, self.path, free=[*DATA_FLAGS, *unused])
+            require_same_work(stored, notes, self.path, free=[*DATA_FLAGS, *unused])
             records.touch()
             done = len(list(storage.whole_lines(records)))
             if done < cells and migrations.is_measured_again(stored):
                 if done:
-                    records.rename(records.with_name("records.jsonl.old"))
+                    records.rename(place_for_old(records))
                 self._write_notes(settings, data)
         elif any(self.path.glob("[!.]*")):
             raise ValueError(f"{self.path} holds other files; give a new folder")
@@ -55,7 +56,12 @@ class Folder:
         return [json.loads(line) for line in lines]
 
     def _write_notes(self, settings: dict[str, Any], data: Row | None) -> None:
-        notes = {"format": FORMAT, "settings": settings, "data": data}
+        notes = {
+            "format": FORMAT,
+            "edition": migrations.EDITION,
+            "settings": settings,
+            "data": data,
+        }
         notes |= {"versions": versions(), "device": jax.devices()[0].device_kind}
         storage.write_whole(self.path / "run.json", to_json(notes, indent=2) + "\n")
 

@@ -70,7 +70,8 @@ def test_an_older_releases_coverage_is_not_mixed_with_todays():
     todays = cells.read_text()
     older = todays.replace("held", "missed")
     stored = json.loads(notes.read_text())
-    stored["versions"]["cpsbs-jax"] = "0.1.0"
+    del stored["edition"]  # as 0.3 wrote it, whose intervals were made in another way
+    stored["versions"]["cpsbs-jax"] = "0.3.0"
     notes.write_text(json.dumps(stored))
     cells.write_text(older)
     launch(flags)
@@ -79,7 +80,7 @@ def test_an_older_releases_coverage_is_not_mixed_with_todays():
     cells.write_text(begun)
     launch(flags)
     assert cells.read_text() == todays and Path("run/records.jsonl.old").read_text() == begun
-    assert "0.1.0" not in notes.read_text()
+    assert "edition" in json.loads(notes.read_text())
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,17 @@
 """All that opens or resumes what an older release stored. No other module knows of releases.
 
-Stored notes name their *edition*: 1 for version 0.1, whose notes have none, and 2 for 0.2.
+Stored notes name their *edition*: 1 for version 0.1, whose notes have none, 2 for 0.2, and so on.
 """
 
+import hashlib
+import inspect
 import json
 import math
+import re
+import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from cpsbs_jax.common import storage
 from cpsbs_jax.common.checked import listed
@@ -17,12 +22,11 @@ from cpsbs_jax.grading.metrics import REFERENCE_METRICS
 from cpsbs_jax.models import checkpoint
 from cpsbs_jax.models.checkpoint import Checkpoint
 from cpsbs_jax.models.families import describe
-from cpsbs_jax.records.notes import Notes
+from cpsbs_jax.records.notes import Notes, StoredNotes
 from cpsbs_jax.text.scripts import composed, is_unspaced
 from cpsbs_jax.types import PyTree
 
-EDITION = 3
-Stored = dict[str, Any]
+EDITION = 4
 # Runs on saved samples noted these, and did not use them.
 _UNUSED_WITH_SAMPLES = (
     *(*DecodeOptions.names(), "budget", "repeats", "method"),
@@ -30,9 +34,15 @@ _UNUSED_WITH_SAMPLES = (
 )
 
 
-def upgraded(stored: Stored) -> Stored:
+def _edition(stored: StoredNotes) -> int:
+    """An experiment's folder used to note only a version, and 0.2 noted itself as 0.1.0."""
+    by_version = 3 if stored.get("versions", {}).get("cpsbs-jax") == "0.3.0" else 1
+    return stored.get("edition", by_version if "experiment" in stored["settings"] else 1)
+
+
+def upgraded(stored: StoredNotes) -> StoredNotes:
     """Notes with the settings that this release would have written for the same run."""
-    if not stored or stored.get("edition", 1) == EDITION:
+    if not stored or _edition(stored) >= 3:
         return stored
     settings = dict(stored["settings"])
     if "model" in settings:
@@ -47,7 +57,7 @@ def upgraded(stored: Stored) -> Stored:
     return stored | {"settings": settings | kept, "kept_defaults": kept}
 
 
-def _defaults_that_changed(settings: Stored) -> Stored:
+def _defaults_that_changed(settings: StoredNotes) -> StoredNotes:
     """The values that a run began with, for the options whose defaults are now others."""
     command, drew = settings.get("command"), "samples_sha256" not in settings
     kept = {}
@@ -62,7 +72,7 @@ def _defaults_that_changed(settings: Stored) -> Stored:
     return kept
 
 
-def _budget_as_it_was_spent(settings: Stored) -> Stored:
+def _budget_as_it_was_spent(settings: StoredNotes) -> StoredNotes:
     """A large limit used to narrow a run, and `estimate` did not note the runs that it made."""
     budget, limit, least_runs = settings["budget"], settings["max_new_tokens"], 1
     if any(settings.get(name) for name in CONSTRAINTS):
@@ -79,26 +89,51 @@ def _budget_as_it_was_spent(settings: Stored) -> Stored:
     return made
 
 
-def unchecked(stored: Stored, is_regraded: bool) -> list[str]:
+def unchecked(stored: StoredNotes, starts_again: bool) -> list[str]:
     """The settings in which a job may differ from the stored run, and still be the same command."""
-    if stored.get("edition") == EDITION:
-        return []
-    # A shot that asks a row's own question is now left out.
-    names = ["input_sha256"] if "shots" in stored.get("table", {}) else []
-    return [*names, "references_sha256", "tokenize"] if is_regraded else names
+    edition, table, names = _edition(stored), stored.get("table", {}), []
+    if edition < 3 and "shots" in table:
+        names += ["input_sha256"]  # a shot that asks a row's own question is now left out
+    if edition < 3 and starts_again:
+        names += ["references_sha256", "tokenize"]
+    if edition < 4 and "choices_field" in table:  # options and their keys are read otherwise
+        names += ["input_sha256", "references_sha256", "own_choices_sha256"] * starts_again
+    return names
 
 
-def is_regraded(stored: Stored, notes: Notes, records: Path) -> bool:
-    """Whether today's grading could give other figures for the stored run's lines."""
-    if stored.get("edition") == EDITION:
-        return False
+def starts_again(stored: StoredNotes, notes: Notes, records: Path) -> bool:
+    """Whether this version would draw or grade the stored run's lines in another way."""
+    edition = _edition(stored)
+    return (edition < 3 and _changed_in_0_3(stored, notes, records)) or (
+        edition < 4 and _changed_in_0_4(stored, notes, records)
+    )
+
+
+def _changed_in_0_4(stored: StoredNotes, notes: Notes, records: Path) -> bool:
+    settings = stored["settings"]
+    is_graded = settings.get("command") in ("estimate", "answers")
+    return bool(
+        settings.get("normalize") == "math"
+        or (is_graded and "choices_field" in stored.get("table", {}))
+        or _any_line(records, rb'"timed_out": [1-9]')
+        or (settings.get("command") == "estimate" and _our_limit_cut(settings, records))
+    )
+
+
+def _our_limit_cut(settings: StoredNotes, records: Path) -> bool:
+    is_ours = settings.get("max_new_tokens", DEFAULT_LIMIT) == DEFAULT_LIMIT
+    return is_ours and not settings.get("cut") and _any_line(records, rb'"unfinished": [1-9]')
+
+
+def _any_line(records: Path, pattern: bytes) -> bool:
+    return any(re.search(pattern, line) for line in storage.whole_lines(records))
+
+
+def _changed_in_0_3(stored: StoredNotes, notes: Notes, records: Path) -> bool:
     settings, command = stored["settings"], stored["settings"].get("command")
     if command != "estimate":
         return command == "answers" or (command == "mbr" and bool(notes.graded))
     references = [example.references for example in notes.graded]
-    our_limit_cut = settings.get("max_new_tokens") == DEFAULT_LIMIT and any(
-        b'"unfinished": 0' not in line for line in storage.whole_lines(records)
-    )
     return bool(
         "samples_sha256" in settings
         or set(settings["metric"]) & {*ANSWER_METRICS, "wer"}
@@ -106,41 +141,70 @@ def is_regraded(stored: Stored, notes: Notes, records: Path) -> bool:
         or any(
             is_unspaced(own) or composed(own) != own for each in references for own in each or ()
         )
-        or our_limit_cut
         or settings.get("choices")
         or stored.get("table", {}).keys() & {"system", "shots"}
         or any("think>" in model.tokenizer.template.source for model in notes.models)
     )
 
 
-def is_measured_again(stored: Stored) -> bool:
-    """Whether an experiment's stored cells cannot stand in one table with today's.
-
-    These three measure the library itself: its intervals, or its speed.
-    """
-    is_older = stored["versions"].get("cpsbs-jax") == "0.1.0"  # 0.2 noted that too
-    return is_older and stored["settings"]["experiment"] in ("coverage", "timing", "finetune")
+# The edition in which each experiment's cells were last scored in a new way. Those that measure the
+# library's own intervals or speed change with every release.
+_SCORED_SINCE = dict.fromkeys(("coverage", "timing", "finetune"), EDITION)
+_SCORED_SINCE |= dict.fromkeys(("rmse", "mbr", "mbr_settings", "diversity", "search"), 3)
 
 
-def comparable(settings: Stored, stored: Stored) -> Stored:
+def is_measured_again(stored: StoredNotes) -> bool:
+    """Whether an experiment's stored cells cannot stand in one table with today's."""
+    return _edition(stored) < _SCORED_SINCE.get(stored["settings"]["experiment"], 1)
+
+
+def comparable(notes: Notes, stored: StoredNotes) -> StoredNotes:
     """A job's settings, as far as the stored run could note them."""
-    if stored.get("edition") != EDITION and settings.get("cut") == "text":
-        settings = settings | {"cut": None}  # that is how a cut output always counted
-    if "edition" not in stored and isinstance(settings.get("stop"), list):
-        return settings | {"stop": settings["stop"][-1]}  # the only one that 0.1 kept
-    if stored.get("edition") != EDITION and settings.get("choices"):
-        as_stored = [own.strip() for own in settings["choices"]]  # the command dropped the spaces
-        settings = settings | {"choices": as_stored}
+    settings, edition, before = dict(notes.settings), _edition(stored), stored["settings"]
+    if edition < 4:
+        settings |= {f"{name}_sha256": _shallow_digest(code) for name, code in notes.code.items()}
+    if edition >= 3 and "command" in before:
+        return settings
+    # Earlier notes had fewer digests, and one that they lack cannot be checked.
+    settings = {n: value for n, value in settings.items() if n in before or "sha256" not in n}
+    if edition < 3 and settings.get("cut") == "text":
+        settings["cut"] = None  # that is how a cut output always counted
+    if edition == 1 and isinstance(settings.get("stop"), list):
+        settings["stop"] = settings["stop"][-1]  # the only one that 0.1 kept
+    if edition < 3 and settings.get("choices"):  # the command dropped the spaces
+        settings["choices"] = [choice.strip() for choice in settings["choices"]]
     # `answers` noted a budget even where its user gave the k and the repeats that it chooses.
-    if stored.get("edition") == 2 and settings.get("budget", 0) is None:
-        return settings | {"budget": stored["settings"].get("budget")}
+    if edition == 2 and settings.get("budget", 0) is None:
+        settings["budget"] = before.get("budget")
     return settings
 
 
-def corrected(stored: Stored, notes: Notes, place: str | None) -> str | None:
+def _shallow_digest(functions: Sequence[object]) -> str:
+    """Up to 0.3: of a module and of those beside it that it holds, or of a function's source."""
+    files: list[Path] = []
+
+    def visit(module: ModuleType | None, beside: Path | None) -> None:
+        file = Path(getattr(module, "__file__", None) or "").resolve()
+        if file not in files and file.is_file() and beside in (None, file.parent):
+            files.append(file)
+            for value in list(vars(module).values()):
+                visit(inspect.getmodule(value), file.parent)
+
+    for name in (name for name in functions if isinstance(name, str) and ":" in name):
+        visit(sys.modules[name.partition(":")[0]], None)
+    sources = list(map(Path.read_bytes, files))
+    for function in (each for each in functions if not isinstance(each, str | None)):
+        try:
+            sources.append(inspect.getsource(function).encode())  # type: ignore[arg-type]
+        except (OSError, TypeError):  # an instance, or a function that was typed at a prompt
+            sources.append(re.sub(" at 0x[0-9a-f]+", "", repr(function)).encode())
+    return hashlib.sha256(b"\0".join(sources)).hexdigest()
+
+
+def corrected(stored: StoredNotes, notes: Notes, place: str | None) -> str | None:
     """Where and how a run's results change, if an older release began it and it goes on."""
-    edition = stored.get("edition", 1)
-    if edition == EDITION or place is None:
+    edition = _edition(stored)
+    if edition >= 3 or place is None:
         return stored.get("corrected")
     changes = [change for model in notes.models for change in _since_0_2(model, notes, stored)]
     if edition == 1:
@@ -157,7 +221,7 @@ def corrected(stored: Stored, notes: Notes, place: str | None) -> str | None:
     )
 
 
-def _since_0_2(model: Model, notes: Notes, stored: Stored) -> list[str]:
+def _since_0_2(model: Model, notes: Notes, stored: StoredNotes) -> list[str]:
     changes = {
         "a choice may begin with a space": notes.settings.get("choices") and model.is_base,
         "the regex is read as Python reads it": notes.settings.get("regex"),

@@ -7,8 +7,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from cpsbs_jax.common import plugins, storage
+from cpsbs_jax.common import storage
 from cpsbs_jax.common.checked import Checked, listed
+from cpsbs_jax.common.users_code import UsersCode
 from cpsbs_jax.data.example import Example, Source, have_references
 from cpsbs_jax.data.options import TableOptions
 from cpsbs_jax.engines.inputs import Inputs
@@ -18,6 +19,8 @@ from cpsbs_jax.records import paths
 from cpsbs_jax.records.saved import Saved
 from cpsbs_jax.targets.constraints import schema
 from cpsbs_jax.text.scripts import bleu_tokenizer
+
+StoredNotes = dict[str, Any]  # as JSON holds them
 
 _PACKAGES = ("cpsbs-jax", "jax", "jaxlib", "flax", "numpy", "sacrebleu", "tokenizers")
 # Options that may name the user's own code, and those that may name files.
@@ -35,20 +38,27 @@ class Notes:
         self.facts: dict[str, Any] = {}
         self.files: list[paths.Name] = []  # that the run reads
         self.models: list[Model] = []
+        self.code: dict[str, Sequence[object]] = {}  # the user's functions, by their option
+        self.saved: Saved | None = None  # the samples that it reads
         self.graded: Sequence[Example] = ()  # the examples, if they have references
         self.scored: list[tuple[Source, Pair]] = []  # each target, and its pair
 
     def depends_on(self, **values: object) -> None:
         self.settings |= {f"{name}_sha256": storage.digest(own) for name, own in values.items()}
 
+    def has_code(self, name: str, functions: Sequence[object]) -> None:
+        """For an option that may name functions of the user's."""
+        code = UsersCode(functions)
+        self.files += code.files
+        if code.digest:
+            self.settings[f"{name}_sha256"], self.code[name] = code.digest, functions
+
     def has_options(self, options: Checked, unused: Collection[str] = ()) -> None:
         for name, value in options.values().items():
             if name in _FILES:
                 self.files += [own for own in listed(value) if isinstance(own, str | os.PathLike)]
             if name in _CODE:
-                self.files += plugins.source_files(listed(value))
-                if digest := plugins.source_digest(listed(value)):
-                    self.settings[f"{name}_sha256"] = digest
+                self.has_code(name, listed(value))
             if name in _PLACES or name in unused:
                 continue
             if name not in TableOptions.names():
@@ -110,6 +120,8 @@ class Notes:
 
     def reads_model(self, model: Model) -> None:
         self.models.append(model)
+        if any(probes := [each.probe for each in self.models]):
+            self.facts["probes"] = probes
         self.files += model.checkpoint.files if model.checkpoint else []
         if model.chat and model.tokenizer.template.prints_date:
             self.facts["date"] = model.input_format.date
@@ -126,6 +138,7 @@ class Notes:
 
     def has_saved(self, saved: Saved | None, role: str = "samples", by_line: bool = False) -> None:
         self.settings[f"{role}_sha256"] = saved.digest(by_line) if saved else storage.digest([])
+        self.saved = self.saved or saved
         if saved and saved.name:
             self.files += paths.with_notes(saved.name)
 
@@ -169,27 +182,3 @@ def versions(*more: str) -> dict[str, str]:
     names = (*_PACKAGES, *more)
     found = {name: next(iter(metadata.distributions(name=name)), None) for name in names}
     return {name: package.version for name, package in found.items() if package}
-
-
-def require_same(
-    stored: dict[str, Any],
-    settings: dict[str, Any],
-    run: Path,
-    free: Iterable[str] = (),
-    is_current: bool = False,
-) -> None:
-    """Refuses to go on with a run that began under other settings, apart from the `free` ones.
-
-    A setting that the stored run lacks must be off. A digest that it lacks cannot be checked,
-    unless the run `is_current`: then it lacks the digest because it had no such thing.
-    """
-    now = json.loads(json.dumps(settings))
-    for name in (name for name in stored | now if name not in free):
-        before, value = stored.get(name), now.get(name)
-        is_off = value is None or value is False or value in ([], {})
-        is_new = name not in stored and (is_off or (name.endswith("_sha256") and not is_current))
-        if value != before and not is_new:
-            change = f"was {before!r} and is now {value!r}"
-            if name.endswith("_sha256"):
-                name, change = name.removesuffix("_sha256"), "has changed"
-            raise ValueError(f"cannot go on with {run}: its {name} {change}")

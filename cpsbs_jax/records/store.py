@@ -16,10 +16,8 @@ from cpsbs_jax.data.options import FileOptions, TableOptions
 from cpsbs_jax.engines.model import Model
 from cpsbs_jax.records import migrations, paths
 from cpsbs_jax.records.jsonl import NOTES_FORMAT, Record, from_line, notes_of, to_json, to_line
-from cpsbs_jax.records.notes import Notes, require_same, versions
-
-# These change a result only through rounding, so a run may go on under other values.
-_FREE = ("batch_size", "memory_gb", "model_shards", "server", "concurrency")
+from cpsbs_jax.records.notes import Notes, versions
+from cpsbs_jax.records.resuming import place_for_old, require_same_work
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -123,7 +121,7 @@ class RecordFile(Sink):
         self._notes |= {"settings": notes.settings, "versions": versions(*peers)} | notes.facts
         self._path, self._stored = _in_progress(final), stored_notes(options)
         self._kept_bytes, self._begun, self._model_rows = 0, False, 0
-        self._copy: Path | None = None  # where the figures of an older grader are to go
+        self._copy: Path | None = None  # where the records of an older version are to go
         if not paths.has_content(self._path):
             return
         try:
@@ -136,17 +134,15 @@ class RecordFile(Sink):
     def _take_up(self, notes: Notes) -> None:
         if not self._stored:
             raise ValueError(f"{self._path} holds something, and no notes say that it is this run")
-        is_regraded = migrations.is_regraded(self._stored, notes, self._path)
-        free = [*_FREE, *migrations.unchecked(self._stored, is_regraded)]
-        settings = migrations.comparable(notes.settings, self._stored)
-        is_current = self._stored.get("edition") == migrations.EDITION
-        require_same(self._stored["settings"], settings, self._path, free, is_current)
-        if kept := self._stored.get("kept_defaults"):
-            self._notes["kept_defaults"] = kept
-        if is_regraded:
-            names = (f"{self._final.name}.old{n or ''}" for n in itertools.count())
-            self._copy = next(p for p in map(self._final.with_name, names) if not p.exists())
-            self._stored = {}
+        starts_again = migrations.starts_again(self._stored, notes, self._path)
+        free = migrations.unchecked(self._stored, starts_again)
+        require_same_work(self._stored, notes, self._path, free)
+        # A later try is held to the first probes, so that small changes cannot add up.
+        self._notes |= {
+            n: self._stored[n] for n in ("kept_defaults", "probes") if self._stored.get(n)
+        }
+        if starts_again:
+            self._copy, self._stored = place_for_old(self._final), {}
 
     def _start_beside(self) -> None:
         self._stored, self._kept_bytes = {}, 0
@@ -180,7 +176,8 @@ class RecordFile(Sink):
 
     def corrected(self, lines_left: Sequence[int]) -> list[str]:
         if self._copy:
-            return [f"an older version graded this run; its figures are kept in {self._copy.name}"]
+            change = "an older version drew or graded these records in another way"
+            return [f"{change}, so they are made again; the old ones are kept in {self._copy.name}"]
         place = f"line {lines_left[0]}" if lines_left else None
         message = self._kept_bytes and migrations.corrected(self._stored, self._described, place)
         self._notes |= {"corrected": message} if message else {}

@@ -21,6 +21,7 @@ from cpsbs_jax.records.store import OutputOptions
 from cpsbs_jax.tasks.spending.spender import Spender
 
 Record = TypeVar("Record")
+_NO_WORK = "holds these results already, so nothing was run; give --overwrite to run them afresh"
 
 
 class Job(abc.ABC, Generic[Record]):
@@ -107,7 +108,8 @@ def _run(job: Job, notes: Notes, listener: Listener) -> Outcome:
             written += 1
         done = written // per_input
         known = [*job.warnings, *sink.corrected(lines[done:])]
-        listener.start(len(lines), done, known)
+        is_done = [f"{job.options.output} {_NO_WORK}"] if lines and done == len(lines) else []
+        listener.start(len(lines), done, known + is_done)
         for records in job.records(int(agreed(done))):
             for record in records:
                 corpus.add(record)

@@ -11,7 +11,8 @@ from cpsbs_jax.common import storage
 from cpsbs_jax.engines.model import Model
 from cpsbs_jax.records import migrations
 from cpsbs_jax.records.jsonl import to_json
-from cpsbs_jax.records.notes import Notes, require_same, versions
+from cpsbs_jax.records.notes import Notes, versions
+from cpsbs_jax.records.resuming import require_same_work
 from cpsbs_jax.tasks.train.updates import TrainState
 from cpsbs_jax.types import PyTree
 
@@ -45,8 +46,10 @@ class TrainFolder:
     def begin(self, described: Notes, start: TrainState) -> tuple[TrainState, list[dict[str, Any]]]:
         """The last checkpoint and the log up to it, or else `start`."""
         settings = described.settings
-        notes = self.notes or {"format": FORMAT, "settings": settings, "versions": versions()}
-        require_same(notes["settings"], settings, self.path, ["memory_gb", "model_shards"])
+        if notes := self.notes:
+            require_same_work(notes, described, self.path)
+        else:
+            notes = {"format": FORMAT, "settings": settings, "versions": versions()}
         place = f"step {self.saved_steps[-1] + 1}" if self.saved_steps else None
         if message := migrations.corrected(notes, described, place):
             notes["corrected"] = message

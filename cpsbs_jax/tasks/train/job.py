@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cpsbs_jax.common import plugins
 from cpsbs_jax.common.checked import listed
 from cpsbs_jax.data.example import Example
 from cpsbs_jax.engines.model import Model
@@ -42,8 +41,8 @@ class TrainingRun:
         notes.has_model(model)
         notes.has_references(examples)
         notes.depends_on(input=[example.prompt for example in examples])
-        notes.settings["metric_sha256"] = plugins.source_digest([options.metric, options.method])
-        notes.settings["processors_sha256"] = plugins.source_digest(listed(options.processors))
+        notes.has_code("metric", [options.metric, options.method])
+        notes.has_code("processors", listed(options.processors))
         notes.scored += zip([each.target for each in examples], self.training.pairs, strict=True)
         start = self.training.start(folder.params_like_saved(model.params))
         self.state, self.log = folder.begin(notes, start)
