@@ -21,7 +21,7 @@ from cpsbs_jax.engines.inputs import Inputs
 from cpsbs_jax.engines.options import DecodeOptions
 from cpsbs_jax.engines.protocol import Request
 from cpsbs_jax.estimators.intervals.single_run import NORMAL_QUANTILE
-from cpsbs_jax.targets.constraints import prospects
+from cpsbs_jax.targets.constraints import lookahead
 
 MODEL = "distilbert/distilgpt2"
 BUDGET, TRIALS, STEPS = 64, 20, 10
@@ -77,12 +77,12 @@ def run(settings: Settings) -> list[Row]:
 
 
 def tune(settings: Settings) -> list[Row]:
-    """The spread of the estimate's logarithm for each `prospects.TRUST`, on other constraints."""
+    """The spread of the estimate's logarithm for each `lookahead.TRUST`, on other constraints."""
     store, rows = Store(settings.folder, "look_ahead"), []
     for name, event in TUNING_EVENTS.items():
         row: Row = {"constraint": name}
         for trust in _TRUSTS:
-            with mock.patch.object(prospects, "TRUST", trust):
+            with mock.patch.object(lookahead, "TRUST", trust):
                 found = store.measure(f"{name} {trust}", _ours, event, BUDGET, _TUNING_TRIALS)
             row[f"trust {trust}"] = float(np.log(np.array(found)[:, 0]).std(ddof=1))
         rows.append(row)
@@ -107,7 +107,7 @@ def _rivals(event: Event) -> dict[str, list[float]]:
     inputs = Inputs(_model(), examples_of([event.prompt]) or [], DecodeOptions(**event.options))
     guided = inputs.common_target.constraint
     assert guided is not None
-    plain = guided.replace(log_prospect=np.zeros(guided.log_prospect.shape, np.float32))
+    plain = guided.replace(log_lookahead=np.zeros(guided.log_lookahead.shape, np.float32))
     inputs.common_target, found = inputs.common_target.replace(constraint=plain), {}
     for name, threshold in _THRESHOLDS.items():
         sampler = sampler_for(inputs, Particles(BUDGET, threshold), TRIALS)

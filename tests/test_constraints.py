@@ -1,6 +1,7 @@
 """Constraints against enumeration, with Python's own regexes as the judge."""
 
 import functools
+import itertools
 import json
 import re
 from pathlib import Path
@@ -13,7 +14,12 @@ import pytest
 
 import cpsbs_jax
 from cpsbs_jax.search.scoring import forced_logits
-from cpsbs_jax.targets.constraints import schema
+from cpsbs_jax.targets.constraints import patterns, schema
+from cpsbs_jax.targets.constraints import tokens as by_token
+from cpsbs_jax.targets.constraints.broken_text import with_broken_text
+from cpsbs_jax.targets.constraints.constraint import ACCEPTED, START
+from cpsbs_jax.targets.stop import StopReader
+from cpsbs_jax.text.thoughts import NO_THOUGHT
 from experiments.exact import padded
 from tests.enumerable import Enumerable, coverage
 from tests.support import assert_mean, first_is_fast, records
@@ -293,3 +299,49 @@ def test_a_real_checkpoint_against_the_sum_over_all_spellings():
     (found,) = cpsbs_jax.estimate(model, [prompt], budget=64, **options)
     assert found.estimate == pytest.approx(exact, rel=0.01)
     assert found.bounds[0] <= exact <= found.bounds[1]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"regex": ".*c.*"},
+        {"regex": "(.|\n)*"},
+        {"regex": "..?", "stop": "c;"},
+        {"regex": "c[^c]", "cut": "wrong"},
+        {"choices": ["c", "é"]},
+        {"json_schema": {"const": 1}},
+    ],
+)
+def test_a_constraint_judges_the_text_that_is_shown(form):
+    """<unk> writes nothing, and half of an é shows as U+FFFD."""
+    toy = Enumerable([b"<unk>", b"c", b"\xc3", b"\xa9", b";1", b"1"], 3)
+    toy.tokenizer.add_special_tokens(["<unk>"])
+    toy.pieces[1] = b""
+    pattern = form.get("regex", "c|é" if "choices" in form else "1")
+    exact = 0
+    for tokens, chance in toy.outputs().items():
+        text = toy.written(tokens).decode(errors="replace").partition(form.get("stop", "!"))[0]
+        counts = tokens[-1] == 0 or "cut" not in form
+        exact += chance * bool(counts and re.fullmatch(pattern, text))
+    options = {"method": "pivotal", "k": 300, "repeats": 1, "max_new_tokens": 3}
+    (chance,) = cpsbs_jax.estimate(toy.model, [[1]], **options, **form)
+    assert chance.estimate == pytest.approx(exact, rel=1e-4)
+    assert chance.bounds[0] <= exact * (1 + 1e-6) and exact * (1 - 1e-6) <= chance.bounds[1]
+
+
+def test_a_token_that_writes_nothing_does_not_use_up_the_first_space():
+    pieces = [b"", b"", b" a"]
+    vocabulary = by_token.Vocabulary(pieces, [b"", b"", b"a"], end_ids=[0], stop_ids=[])
+    stops = StopReader([], NO_THOUGHT)
+    constraint = by_token.constraint(patterns.of_regex("a"), stops, vocabulary, 4, cut_counts=False)
+    assert functools.reduce(constraint.follow, [1, 2, 1, 0], START) == ACCEPTED
+
+
+@pytest.mark.parametrize("pattern", [".{3}", "[^a]a?", "\ufffd+€?"])
+def test_broken_bytes_are_judged_as_python_decodes_them(pattern):
+    table, accepts = with_broken_text(patterns.of_regex(pattern))
+    for text in map(
+        bytes, itertools.product(b"a\x80\x82\xac\xc3\xe0\xe2\xed\xf0\xf4\xff", repeat=4)
+    ):
+        state = functools.reduce(lambda state, byte: table[state, byte], text, 1)
+        assert accepts[state] == bool(re.fullmatch(pattern, text.decode(errors="replace")))

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from cpsbs_jax.data.choices import Choices
 from cpsbs_jax.text.chat import Message
-from cpsbs_jax.text.thoughts import after_thought
+from cpsbs_jax.text.thoughts import Thought
 
 # Text, chat messages, token ids that are taken as they are, or the path of an audio file.
 Source = str | Sequence[Message] | Sequence[int] | os.PathLike[str]
@@ -34,6 +34,7 @@ class Example:
     choices: Choices | None = None  # its own options; the references are then their labels
     group: str | None = None
     in_thought: bool = False  # whether the prompt opens a thought, which the output has to close
+    thought_end: str | None = None  # the user's own mark; `in_thought` is then set too
 
     @property
     def golds(self) -> list[str]:
@@ -44,9 +45,17 @@ class Example:
     def target(self) -> str:
         return next(iter(self.golds), "")
 
+    @property
+    def thought(self) -> Thought:
+        return Thought.of(self.in_thought, self.thought_end)
+
+    def with_thought_end(self, mark: str | None) -> "Example":
+        """No opening mark is known, so all before this one is thought."""
+        return dataclasses.replace(self, thought_end=mark, in_thought=True) if mark else self
+
     def after_thought(self, text: str) -> str | None:
         """What follows any thought in one of its outputs; None if the thought never ends."""
-        return after_thought(text, self.in_thought)
+        return self.thought.answer(text)
 
 
 def have_references(examples: Sequence[Example]) -> bool:

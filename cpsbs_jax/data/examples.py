@@ -13,7 +13,7 @@ from cpsbs_jax.data.fields import Fields
 from cpsbs_jax.data.options import Table, TableOptions
 from cpsbs_jax.data.prompts import introduced
 from cpsbs_jax.data.tables import read_table
-from cpsbs_jax.text.chat import Message, as_messages
+from cpsbs_jax.text.chat import Message, as_messages, question_place
 from cpsbs_jax.text.lines import check_segment
 
 Sources = Sequence[Source] | Table
@@ -33,10 +33,16 @@ def examples_of(
     if sources is None:
         if references is None:
             return None
-        return _with_references([Example(n + 1) for n in range(len(references))], references)
-    examples = _of_table(sources, options, "row") if options.has_fields else _of_list(sources)
+        examples = [Example(n + 1) for n in range(len(references))]
+    elif options.has_fields:
+        examples = _of_table(sources, options, "row")
+    else:
+        examples = _of_list(sources)
+    examples = [example.with_thought_end(options.thought_end) for example in examples]
     if references is not None:
         examples = _with_references(examples, references)
+    if sources is None:
+        return examples
     examples = _with_gold_labels(examples, options, "row")
     has_messages = [as_messages(each.question, f"line {each.line}") for each in examples]
     shots, chat = _shots(options), chat or any(has_messages)
@@ -99,11 +105,17 @@ def _of_row(line: int, row: Fields, options: TableOptions) -> Example:
         example,
         prompt=question,
         question=question,
-        text=question[-1].get("content", "") if isinstance(question, list) else question or "",
+        text=_shown(question),
         choices=choices,
         form=_form(row, options),
         group=options.group_field and ", ".join(row.items(options.group_field)),
     )
+
+
+def _shown(question: str | list[Message] | None) -> str:
+    if isinstance(question, list):
+        return question[question_place(question)].get("content", "")
+    return question or ""
 
 
 def _choices(row: Fields, options: TableOptions) -> Choices | None:

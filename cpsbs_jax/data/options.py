@@ -9,6 +9,8 @@ from cpsbs_jax.common.checked import Checked, listed, option
 from cpsbs_jax.data.choices import READINGS
 from cpsbs_jax.data.fields import parts
 
+_MOST_MARK_CHARACTERS = 64
+
 
 class DataFrame(Protocol):
     def to_dict(self, orient: Any) -> Any: ...
@@ -43,12 +45,17 @@ class TableOptions(FileOptions):
     json_schema_field: str | None = option(None, str, "The field with each row's own schema.")
     group_field: str | None = option(None, str, "Also give corpus means for each of its values.")
     system: str | None = option(None, str, "A system message.")
+    thought_end: str | None = option(
+        None, str, "Only what follows this mark is the answer. </think> and its like need no flag."
+    )
     shots: str | os.PathLike[str] | Table | None = option(
         None, str, "A table of examples to put first, with the same fields."
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.thought_end is not None and not 0 < len(self.thought_end) <= _MOST_MARK_CHARACTERS:
+            raise ValueError(f"thought_end must have 1 to {_MOST_MARK_CHARACTERS} characters")
         if (self.letters or self.gold_as) and not self.choices_field:
             raise ValueError("letters and gold_as go with choices_field")
         if self.gold_as not in (None, *READINGS):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from cpsbs_jax.data.example import Example, Source
-from cpsbs_jax.text.chat import Message, as_messages
+from cpsbs_jax.text.chat import Message, as_messages, begun_answer
 
 
 def introduced(
@@ -17,20 +17,24 @@ def introduced(
         return question
     if not chat:
         return "\n\n".join([*filter(None, [system]), *map(_solved, shots), str(question)])
-    own = _turns(question)
-    opening = [message for message in own[:1] if message["role"] == "system"]
+    turns = _turns(question)
+    opening = [message for message in turns[:1] if message["role"] == "system"]
     if opening and system is not None:
         raise ValueError("an input has a system message of its own, and system gives another")
     messages = [*opening] if system is None else [{"role": "system", "content": system}]
     for shot in shots:
         messages += [message for message in _turns(shot.question) if message["role"] != "system"]
-        messages.append({"role": "assistant", "content": shot.target})
-    return messages + own[len(opening) :]
+        begun = messages.pop()["content"] if begun_answer(shot.question) is not None else ""
+        messages.append({"role": "assistant", "content": _joined(begun, shot.target)})
+    return messages + turns[len(opening) :]
 
 
 def _solved(shot: Example) -> str:
-    asked = str(shot.question)
-    return asked + shot.target if asked[-1:].isspace() else f"{asked} {shot.target}"
+    return _joined(str(shot.question), shot.target)
+
+
+def _joined(before: str, answer: str) -> str:
+    return f"{before} {answer}" if before[-1:].strip() else before + answer
 
 
 def _turns(asked: Source | None) -> list[Message]:

@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ from cpsbs_jax.engines.protocol import Request, windows_of
 from cpsbs_jax.engines.target import context_size, contexts
 from cpsbs_jax.search.chunks import take
 from cpsbs_jax.search.steps import PerToken, Rules, WithContext
+from cpsbs_jax.text.thoughts import Thought
 from cpsbs_jax.types import Beams, PyTree, Strategy
 
 # A line's runs are fetched in pieces of about this many tokens, so that memory does not grow.
@@ -75,7 +76,7 @@ class BatchedSampler(abc.ABC):
         requests = [request for request in requests if self.encoded[request.line - 1]]
         if self.inputs.common_target.reads_context:
             requests = list(map(self._with_context, requests))
-        found: dict[int, dict[int, Beams]] = {request.line: {} for request in requests}
+        by_line: dict[int, dict[int, Beams]] = {request.line: {} for request in requests}
         width = 0
         for part, beams in self._under_each_target(requests, stream):
             if beams.failed.any():
@@ -83,13 +84,14 @@ class BatchedSampler(abc.ABC):
                 raise FloatingPointError(
                     f"line {part.line}: the model gave NaN or infinite logits{other}"
                 )
-            found[part.line][part.first] = beams
+            by_line[part.line][part.first] = beams
             self.inputs.model_rows[part.line] += int(beams.report["model_rows"].sum())
             width = max(width, beams.tokens.shape[-1])
-        return {
-            line: Outputs(self.inputs.model, self.options, _joined(parts, width), self.strategy)
-            for line, parts in found.items()
-        }
+        return {line: self._outputs(line, _joined(parts, width)) for line, parts in by_line.items()}
+
+    def _outputs(self, line: int, beams: Beams) -> Outputs:
+        thought = self.inputs.thought(self.inputs.examples[line - 1])
+        return Outputs(self.inputs.model, self.options, beams, self.strategy, thought)
 
     @functools.cached_property
     def _context_size(self) -> int:
@@ -97,16 +99,17 @@ class BatchedSampler(abc.ABC):
 
     def _with_context(self, request: Request) -> Request:
         one = contexts(self.inputs.model, [self.encoded[request.line - 1]], self._context_size)
-        context: Any = np.repeat(one, request.runs, axis=0)
+        context = cast(jax.Array, np.repeat(one, request.runs, axis=0))
         return request._replace(given=WithContext(context, request.given))
 
     def _under_each_target(
         self, requests: Sequence[Request], stream: int
     ) -> Iterator[tuple[Request, Beams]]:
-        groups: dict[Form | None, list[Request]] = {}
+        groups: dict[tuple[Form | None, Thought], list[Request]] = {}
         for request in requests:
-            form = self.inputs.examples[request.line - 1].form
-            groups.setdefault(form, []).extend(_split(request, self.batch.runs))
+            example = self.inputs.examples[request.line - 1]
+            rules_key = example.form, self.inputs.thought(example)
+            groups.setdefault(rules_key, []).extend(_split(request, self.batch.runs))
         for parts in groups.values():
             target = self.inputs.target(self.inputs.examples[parts[0].line - 1])
             ends, limit = self.inputs.model.eos_ids, self.options.max_new_tokens

@@ -19,6 +19,7 @@ from cpsbs_jax.engines.options import TargetOptions
 from cpsbs_jax.engines.outputs import Outputs
 from cpsbs_jax.engines.protocol import PairScorer, Request, windows_of
 from cpsbs_jax.strategies import ScoredBeam
+from cpsbs_jax.text.chat import begun_answer
 from cpsbs_jax.text.scripts import is_unspaced
 from cpsbs_jax.types import Beams, Strategy
 
@@ -55,6 +56,13 @@ class ListedSampler:
         """A base model only goes on from its prompt. Any other model ends its answer, or stops."""
         model, options, prompt = self._inputs.model, self._inputs.options, example.prompt or ""
         encode = functools.partial(model.encode_pair, example.line, prompt)
+        if example.in_thought:
+            raise ValueError(
+                f"line {example.line}: options are scored with no thought before them, and here "
+                "the prompt or thought_end opens one; turn thinking off, as with --chat_args"
+            )
+        if (begun := begun_answer(prompt)) and not (begun[-1].isspace() or is_unspaced(label[:1])):
+            label = f" {label}"
         if model.is_base:
             last = prompt[-1:] if isinstance(prompt, str) else ""
             is_glued = last.isspace() or is_unspaced(label[:1])
@@ -86,17 +94,17 @@ class ListedSampler:
 
     def draw(self, requests: Sequence[Request], stream: int = 0) -> dict[int, Outputs]:
         requests = [request for request in requests if request.line in self._options]
-        scores = self._scorer.score([own.pair for r in requests for own in self._options[r.line]])
+        scores = self._scorer.score([each.pair for r in requests for each in self._options[r.line]])
         return {request.line: self._outputs(request, stream, scores) for request in requests}
 
     def _outputs(self, request: Request, stream: int, scores: dict[int, tuple]) -> Outputs:
         options = self._options[request.line]
-        log_probs, model_log_probs = np.array([scores[own.pair] for own in options]).T
+        log_probs, model_log_probs = np.array([scores[option.pair] for option in options]).T
         if np.isnan(model_log_probs).any():
             raise FloatingPointError(f"line {request.line}: the model gave NaN or infinite logits")
         index, log_weight = self._select(request, stream, log_probs)
         valid = (index >= 0) & (log_probs[index] > -np.inf)
-        written = [self._pairs[own.pair][1] for own in options]
+        written = [self._pairs[option.pair][1] for option in options]
         lengths = np.array(list(map(len, written)))
         self._inputs.model_rows[request.line] += int(lengths.sum())
         tokens = np.array([ids + [0] * (lengths.max() - len(ids)) for ids in written])

@@ -20,7 +20,7 @@ from cpsbs_jax.models.transformer import Prompt
 from cpsbs_jax.strategies.length_model import LengthModel
 from cpsbs_jax.strategies.named import DEFAULT_METHOD
 from cpsbs_jax.text import thoughts
-from cpsbs_jax.text.chat import Message, as_messages
+from cpsbs_jax.text.chat import Message, as_messages, begun_answer, question_place
 from cpsbs_jax.text.lines import check_segment
 from cpsbs_jax.text.tokenizer import Tokenizer
 from cpsbs_jax.types import Decoder, PyTree
@@ -90,16 +90,22 @@ class Model(abc.ABC):
         self.tokenizer.template.check_arguments(self.input_format.chat_args)
         return self if chats == self.chat else dataclasses.replace(self, chat=True)
 
+    def showing(self, mark: str | None) -> Self:
+        """The same model, with the control tokens in `mark` written out in its texts."""
+        tokenizer = self.tokenizer.showing(mark or "")
+        is_same = tokenizer is self.tokenizer
+        return self if is_same else dataclasses.replace(self, tokenizer=tokenizer)
+
     @property
     def settings(self) -> dict[str, Any]:
         """All about it that decides a result."""
-        found = {"prefix": self.prefix, "backend": self.backend, "revision": self.fingerprint}
-        own: dict[str, Any] = {
+        identity = {"prefix": self.prefix, "backend": self.backend, "revision": self.fingerprint}
+        reading: dict[str, Any] = {
             "chat": self.chat,
             "control_tokens": self.input_format.control_tokens,
         }
-        own["chat_args"] = self.input_format.chat_args or None
-        return own | dict(self.loaded_with) | found
+        reading["chat_args"] = self.input_format.chat_args or None
+        return reading | dict(self.loaded_with) | identity
 
     @property
     def shards(self) -> int:
@@ -142,16 +148,20 @@ class Model(abc.ABC):
         """The text of generated ids, up to the first end token."""
         ids = np.asarray(tokens).tolist()
         end = next((i for i, token in enumerate(ids) if token in self.eos_ids), len(ids))
-        if self.continues_prompt:
-            return self.tokenizer.decode_continuation(ids[:end])
-        return self.tokenizer.decode(ids[:end])
+        tokenizer, ids = self.tokenizer, ids[:end]
+        text = (
+            tokenizer.decode_continuation(ids) if self.continues_prompt else tokenizer.decode(ids)
+        )
+        if "\ufffd" in text and (mended := tokenizer.mended(ids)):
+            return mended if self.first_space_counts else mended.removeprefix(" ")
+        return text
 
     def source_text(self, source: Source) -> str:
         """A source as records and metrics show it."""
         if isinstance(source, str | os.PathLike):
             return os.fspath(source)
         if messages := as_messages(source):
-            return messages[-1]["content"]
+            return messages[question_place(messages)]["content"]
         return self.tokenizer.decode(as_ids(source) or [])
 
     def encode_sources(self, sources: Sequence[Source], new_tokens: int = 0) -> list[Encoded]:
@@ -180,22 +190,25 @@ class Model(abc.ABC):
         return self.tokenizer.encode_around(lambda text: trusted + text, [plain], framed=True)
 
     def _encode_messages(self, messages: list[Message]) -> list[int]:
-        """The prefix goes before the last message's content."""
-        prefixes = [""] * (len(messages) - 1) + [self.prefix]
+        """The prefix goes before the content of the message that is to be answered."""
+        prefixes = [""] * len(messages)
+        prefixes[question_place(messages)] = self.prefix
+        render = self._render if begun_answer(messages) is None else self._render_unfinished
         divided = map(self.input_format.divide, prefixes, (m["content"] for m in messages))
         trusted, plain = zip(*divided, strict=True)
 
         def surround(*plain: str) -> str:
             parts = zip(messages, trusted, plain, strict=True)
-            return self._render([m | {"content": a + b} for m, a, b in parts])
+            return render([m | {"content": a + b} for m, a, b in parts])
 
         return self.tokenizer.encode_around(surround, plain)
 
-    def encode_target(self, target: str, end_token: bool = True) -> list[int]:
-        """The ids with which the model would write `target`."""
+    def encode_target(self, target: str, end_token: bool = True, begun: bool = False) -> list[int]:
+        """The ids with which the model would write `target`, in a turn that may have `begun`."""
         opening, end = self._turn if self.chat else ("", None)
+        opening = "" if begun else opening
         if self.continues_prompt and opening.strip():  # such as an empty thought
-            opening = "" if thoughts.CLOSE in target else opening
+            opening = "" if thoughts.has_thought(target) else opening
             ids = self.tokenizer.encode_around(lambda text: opening + text, [target])
         elif self.continues_prompt:
             ids = self.tokenizer.encode_continuation(opening + target.removeprefix(opening))
@@ -212,7 +225,11 @@ class Model(abc.ABC):
             if self.is_base and isinstance(source, str):
                 kept = source.rstrip(" ") or source
                 source, text = kept, source[len(kept) :] + text
-            ids = self.encode_target(text, end_token)
+            begun = begun_answer(source)
+            if begun is not None and (messages := as_messages(source)):
+                kept = messages[-1]["content"] = begun.rstrip(" ")
+                source, text = messages, begun[len(kept) :] + text
+            ids = self.encode_target(text, end_token, begun is not None)
         elif end_token and not set(ids[-1:]) & set(self.eos_ids):
             ids += self.encode_target("")
         self.check_ids(line, ids)
@@ -260,14 +277,24 @@ class Model(abc.ABC):
         date = datetime.datetime.fromisoformat(self.input_format.date)
         return self.tokenizer.template.render(messages, date, self.input_format.chat_args, opens)
 
+    def _render_unfinished(self, messages: list[Message]) -> str:
+        """A chat up to the end of its last message's text, with that turn left open."""
+        if not self.continues_prompt:
+            raise ValueError("a model with an encoder cannot go on from the assistant's message")
+        marked = messages[-1] | {"content": messages[-1]["content"] + _ANSWER}
+        before, shown, _ = self._render([*messages[:-1], marked], opens=False).rpartition(_ANSWER)
+        if not shown:
+            raise ValueError("the chat template leaves out the assistant's last message")
+        return before
+
     @functools.cached_property
     def _turn(self) -> tuple[str, int | None]:
         """The text that the chat template puts before an answer, and the token that ends one."""
         asked = [{"role": "user", "content": "?"}]
         answered = self._render([*asked, {"role": "assistant", "content": _ANSWER}], opens=False)
-        before, found, after = answered.partition(_ANSWER)
+        before, shown, after = answered.partition(_ANSWER)
         prompt = self._render(asked)
-        opening = before.removeprefix(prompt) if found and before.startswith(prompt) else ""
+        opening = before.removeprefix(prompt) if shown and before.startswith(prompt) else ""
         end = self.tokenizer.first_control(after)
         return opening, None if end is None else self.tokenizer.pieces.controls[end]
 

@@ -9,15 +9,24 @@ from cpsbs_jax.engines.model import Model
 from cpsbs_jax.engines.options import DecodeOptions
 from cpsbs_jax.estimators.intervals.evidence import Evidence
 from cpsbs_jax.grading.metrics import as_numbers
-from cpsbs_jax.targets.stop import before_stop
+from cpsbs_jax.targets.stop import stop_at
+from cpsbs_jax.text.thoughts import COMMON_THOUGHT, Thought
 from cpsbs_jax.types import Beams, Strategy
 
 
 class Outputs:
     """The results [runs, K] of one line, as NumPy arrays."""
 
-    def __init__(self, model: Model, options: DecodeOptions, beams: Beams, strategy: Strategy):
+    def __init__(
+        self,
+        model: Model,
+        options: DecodeOptions,
+        beams: Beams,
+        strategy: Strategy,
+        thought: Thought = COMMON_THOUGHT,
+    ):
         self._model, self._stops, self.beams = model, options.stops, beams
+        self._thought = thought  # in which the stop strings do not count
         self.valid, self.error_bars = np.asarray(beams.valid), strategy.error_bars
         self.cut_rule = options.cut  # "text", "wrong", or None if the limit was our own
 
@@ -68,8 +77,9 @@ class Outputs:
     @functools.cached_property
     def texts(self) -> list[str]:
         """Of each valid slot, run by run."""
-        text = {y: before_stop(self._model.text(y), self._stops) for y in set(self.tokens)}
-        return [text[y] for y in self.tokens]
+        whole = {y: self._model.text(y) for y in set(self.tokens)}
+        kept = {y: text[: stop_at(text, self._stops, self._thought)] for y, text in whole.items()}
+        return [kept[y] for y in self.tokens]
 
     @functools.cached_property
     def hides_tokens(self) -> np.ndarray:

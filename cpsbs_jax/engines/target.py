@@ -15,8 +15,9 @@ from cpsbs_jax.engines.options import DEFAULT_LIMIT, DecodeOptions, TargetOption
 from cpsbs_jax.targets import processors
 from cpsbs_jax.targets.constraints import patterns, potential, schema, tokens
 from cpsbs_jax.targets.constraints.constraint import Constraint
-from cpsbs_jax.targets.stop import stop_automaton
+from cpsbs_jax.targets.stop import StopReader, stop_automaton
 from cpsbs_jax.targets.target import Target
+from cpsbs_jax.text.thoughts import Thought
 
 
 def plain_target(options: TargetOptions, eos_ids: Sequence[int], vocabulary: int) -> Target:
@@ -35,7 +36,7 @@ def plain_target(options: TargetOptions, eos_ids: Sequence[int], vocabulary: int
     if options.min_new_tokens:
         steps.append(processors.MinLength(options.min_new_tokens, tuple(eos_ids)))
     limit = getattr(options, "max_new_tokens", DEFAULT_LIMIT)
-    steps += [_checked(own, vocabulary, limit) for own in listed(options.processors or ())]
+    steps += [_checked(each, vocabulary, limit) for each in listed(options.processors or ())]
     return Target(top_k=options.top_k, processors=steps, **numbers)
 
 
@@ -69,27 +70,30 @@ def context_size(model: Model, sources: Sequence[Encoded]) -> int:
 
 
 def free_target(model: Model, options: DecodeOptions) -> Target:
-    """Those, the stop strings, and any potential."""
-    stops, stop_ids = options.stops, _stop_ids(model, options.stops)
-    stop = None
-    if stops:
-        stop = stop_automaton(stops, model.token_bytes, stop_ids, model.first_space_counts)
+    """Those, and any potential."""
     steps = options.max_new_tokens
     return plain_target(options, model.eos_ids, model.vocabulary).replace(
-        stop=stop,
         cut_counts=options.cut != "wrong",
         potential=options.potential and potential.checked(options.potential, steps),
     )
 
 
+def stop_table(model: Model, stops: Sequence[str], thought: Thought) -> np.ndarray | None:
+    """For `Target.stop`."""
+    if not stops:
+        return None
+    stop_ids = _stop_ids(model, stops)
+    return stop_automaton(stops, model.token_bytes, stop_ids, model.first_space_counts, thought)
+
+
 def _stop_ids(model: Model, stops: Sequence[str]) -> list[int]:
     """The control tokens among the stops."""
     controls, size = model.tokenizer.pieces.controls, model.vocabulary
-    found = {stop: controls[stop] for stop in stops if controls.get(stop, size) < size}
+    ids = {stop: controls[stop] for stop in stops if controls.get(stop, size) < size}
     for stop in stops:
-        if stop not in found and not set(stop.encode()) <= set(b"".join(model.token_bytes)):
+        if stop not in ids and not set(stop.encode()) <= set(b"".join(model.token_bytes)):
             raise ValueError(f"this model cannot write the stop string {stop!r}")
-    return list(found.values())
+    return list(ids.values())
 
 
 def check_form(form: Form) -> None:
@@ -103,7 +107,7 @@ def check_form(form: Form) -> None:
         raise ValueError(f"its schema is not JSON: {error}") from None
 
 
-def constraint_of(form: Form, model: Model, options: DecodeOptions) -> Constraint:
+def constraint_of(form: Form, thought: Thought, model: Model, options: DecodeOptions) -> Constraint:
     if form.kind == "json_schema":
         automaton = schema.automaton(json.loads(str(form.value)))
     elif form.kind == "choices":
@@ -113,6 +117,7 @@ def constraint_of(form: Form, model: Model, options: DecodeOptions) -> Constrain
     stop_ids = _stop_ids(model, options.stops)
     pieces = model.token_bytes
     first = pieces if model.first_space_counts else [p.removeprefix(b" ") for p in pieces]
-    vocabulary = tokens.Vocabulary(pieces, first, [*model.eos_ids, *stop_ids])
+    vocabulary = tokens.Vocabulary(pieces, first, model.eos_ids, stop_ids)
     limit, cut_counts = options.max_new_tokens, options.cut != "wrong"
-    return tokens.constraint(automaton, options.stops, vocabulary, limit, cut_counts)
+    stops = StopReader(options.stops, thought)
+    return tokens.constraint(automaton, stops, vocabulary, limit, cut_counts)

@@ -134,7 +134,7 @@ def _never_falling(means: list[Estimate]) -> list[Estimate]:
 
 def scores_of(chosen: list[Decision]) -> dict[str, CorpusScore]:
     """By metric, for choices that have references."""
-    texts = [after_thought(each.text) or "" for each in chosen]
+    texts = [after_thought(d.text, bool(d.in_thought), d.thought_end) or "" for d in chosen]
     references = [each.references for each in chosen]
     return {
         metric: CorpusScore(metric, chosen[0].tokenize or "13a", texts, references)

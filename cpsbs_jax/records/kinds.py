@@ -65,6 +65,7 @@ class Sample:
     cut: str | None = added()  # if any was cut: text, wrong, or unknown if the limit was our own
     in_thought: bool | None = added()  # the prompt opened a thought
     lost_mass: float | None = added()  # of prefixes after which no token was possible
+    thought_end: str | None = added()  # the user's own mark
 
     @property
     def best(self) -> str:
@@ -239,6 +240,8 @@ class Decision:
     source: str | None = added()
     tokenize: str | None = added()
     group: str | None = added()
+    in_thought: bool | None = added()  # as for a sample
+    thought_end: str | None = added()
 
 
 @dataclasses.dataclass(frozen=True)

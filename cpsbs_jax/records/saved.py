@@ -5,7 +5,7 @@ import os
 import pickle
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -46,7 +46,13 @@ class Saved:
         first: dict[int, Example] = {}
         for sample in each_record(stored, encoding, Sample):
             in_thought = bool(sample.in_thought) or opens_thought(sample.source)
-            example = Example(sample.line, id=sample.id, text=sample.source, in_thought=in_thought)
+            example = Example(
+                sample.line,
+                id=sample.id,
+                text=sample.source,
+                in_thought=in_thought,
+                thought_end=sample.thought_end,
+            )
             if first.setdefault(sample.line, example).text != sample.source:
                 raise ValueError(f"the samples of line {sample.line} are for different sources")
             self._places.setdefault(sample.line, []).append(len(self._packed))
@@ -73,9 +79,10 @@ class Saved:
         for example in self.examples:
             _check_one_run(self.of(example), method)
 
-    def pair_with(self, table: Sequence[Example] | None) -> None:
+    def pair_with(self, table: Sequence[Example] | None, thought_end: str | None = None) -> None:
         """`table` has an example for each input of the run that sampled."""
         self.table = table
+        self.examples = [_with_mark(example, thought_end) for example in self.examples]
         if table is None or not self.examples:
             return
         if any(row.form for row in table):
@@ -146,9 +153,20 @@ def _check_same_inputs(sampled: list[Example], rows: list[Example]) -> None:
         )
 
 
-def _paired(own: Example, row: Example) -> Example:
-    known = {"id": own.id if row.id is None else row.id, "text": row.text or own.text}
-    return dataclasses.replace(row, in_thought=own.in_thought, **cast(dict, known))
+def _paired(sampled: Example, row: Example) -> Example:
+    sampled = _with_mark(sampled, row.thought_end)
+    return dataclasses.replace(
+        row,
+        id=sampled.id if row.id is None else row.id,
+        text=row.text or sampled.text,
+        in_thought=sampled.in_thought,
+        thought_end=sampled.thought_end,
+    )
+
+
+def _with_mark(sampled: Example, thought_end: str | None) -> Example:
+    """Under the same mark, the run that sampled knew best whether its prompt had closed it."""
+    return sampled if thought_end == sampled.thought_end else sampled.with_thought_end(thought_end)
 
 
 def _check_one_run(samples: list[Sample], method: str) -> None:

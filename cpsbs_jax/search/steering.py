@@ -53,21 +53,21 @@ def factors(
     steps_left = beam.tokens.shape[1] - beam.step - 1
     if target.cut_counts:
         beam = beam._replace(ends=beam.ends | (steps_left == 0))
-    prospect = jnp.where(beam.ends | (steps_left > 0), 0.0, -jnp.inf).astype(jnp.float32)
+    lookahead = jnp.where(beam.ends | (steps_left > 0), 0.0, -jnp.inf).astype(jnp.float32)
     if target.constraint is not None:
-        prospect = target.constraint.log_prospects(steering.state, steps_left)
+        lookahead = target.constraint.log_lookahead_after(steering.state, steps_left)
     is_live = ((beam.log_prob > -jnp.inf) & ~beam.finished)[:, None]
-    allowed = prospect > -jnp.inf
+    allowed = lookahead > -jnp.inf
     factor = 0.0 if target.potential is None else _of_children(target.potential, beam)
     factor = jnp.where(is_live, jnp.where(allowed, factor, -jnp.inf), steering.log_factor[:, None])
-    guide = jnp.where(is_live & allowed & strategy.weighted, prospect, 0)
+    guide = jnp.where(is_live & allowed & strategy.weighted, lookahead, 0)
     if strategy.takes_sizes and target.constraint is not None:
         parents = beam.log_weight - steering.log_factor - steering.log_guide
         guide = _hedged(guide, parents[:, None] + log_probs + factor)
     return Factors(factor, guide)
 
 
-def _hedged(log_prospect: Array, log_sizes: Array) -> Array:
+def _hedged(log_lookahead: Array, log_sizes: Array) -> Array:
     """A guide [K, V] that gives each power of the look-ahead its share of the beam's places.
 
     If the look-ahead guesses far too low for a state, the flat power still keeps prefixes in it.
@@ -75,8 +75,8 @@ def _hedged(log_prospect: Array, log_sizes: Array) -> Array:
     """
     parts = []
     for power, share in HEDGE.items():
-        total = jax.nn.logsumexp(log_sizes + power * log_prospect)
-        parts.append(math.log(share) + power * log_prospect - finite_or_zero(total))
+        total = jax.nn.logsumexp(log_sizes + power * log_lookahead)
+        parts.append(math.log(share) + power * log_lookahead - finite_or_zero(total))
     return functools.reduce(jnp.logaddexp, parts)
 
 

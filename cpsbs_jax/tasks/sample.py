@@ -120,6 +120,7 @@ class Sampling(Job[Sample]):
                 cut=(self.options.cut or "unknown") if outputs.cut[i].any() else None,
                 in_thought=example.in_thought or None,
                 lost_mass=lost or None,
+                thought_end=example.thought_end,
             )
             records.append(record)
         return records

@@ -4,7 +4,7 @@ import datetime
 import functools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from jinja2 import Template, TemplateError, nodes
@@ -102,6 +102,16 @@ def as_messages(source: object, where: str = "an input") -> list[Message] | None
         if not has_both or not re.fullmatch(r"\w+", str(message["role"])):
             raise ValueError(f"{where} has a message that lacks a role or a content")
         check_segment(message["content"], f"a message of {where}")
-    if source[-1]["role"] == "assistant":
-        raise ValueError(f"{where} ends with the assistant's message, so nothing is left to answer")
     return [dict(message) for message in source]
+
+
+def begun_answer(source: object) -> str | None:
+    """If a chat ends in the assistant's turn, that turn's text. The model goes on from it."""
+    messages = as_messages(source)
+    return messages[-1]["content"] if messages and messages[-1]["role"] == "assistant" else None
+
+
+def question_place(messages: Sequence[Message]) -> int:
+    """The place of the message that is to be answered."""
+    is_begun = len(messages) > 1 and messages[-1].get("role") == "assistant"
+    return len(messages) - 1 - is_begun

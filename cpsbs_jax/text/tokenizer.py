@@ -1,5 +1,6 @@
 """Text to ids and back, for both back ends. A user's text never becomes a control token unasked."""
 
+import copy
 import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +13,7 @@ from cpsbs_jax.text.pieces import Pieces
 _MASK = "\U000f0000"  # a private-use character
 # Texts that seldom merge with what follows them, to stand in for a prompt.
 _CONTEXTS = (_MASK, "\n", "0", "a", ".")
+_FALLBACK = re.compile("<0x[0-9A-F]{2}>")
 
 
 class Tokenizer:
@@ -20,8 +22,8 @@ class Tokenizer:
     def __init__(self, pieces: Pieces, config: dict[str, Any]):
         self.pieces, self.template = pieces, ChatTemplate(config)
         # The marks of a thought stay in the text, so that it can be told from the answer.
-        marks = thoughts.OPEN, thoughts.CLOSE
-        self._hidden_ids = {token for text, token in pieces.controls.items() if text not in marks}
+        controls = pieces.controls.items()
+        self._hidden_ids = {token for text, token in controls if not thoughts.is_mark(text)}
         texts = sorted(pieces.controls, key=len, reverse=True)
         self._control = re.compile("(" + ("|".join(map(re.escape, texts)) or "(?!)") + ")")
 
@@ -50,8 +52,8 @@ class Tokenizer:
         alone = self.pieces.encode_output(text)
         if self.decode_continuation(alone) == text:
             return alone
-        found = (self.pieces.encode_after(context, text) for context in _CONTEXTS)
-        return next((ids for ids in found if ids is not None), alone)
+        spellings = (self.pieces.encode_after(context, text) for context in _CONTEXTS)
+        return next((ids for ids in spellings if ids is not None), alone)
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of ids that stand alone. Those that are `hidden` give none."""
@@ -70,9 +72,18 @@ class Tokenizer:
         """For tokens that are no part of a text, such as a speech model's timestamps."""
         self._hidden_ids.update(tokens)
 
+    def showing(self, mark: str) -> "Tokenizer":
+        """One that writes out the control tokens in `mark`, so that it can be found in a text."""
+        shown = {self.pieces.controls[text] for text in self._control.findall(mark)}
+        if shown.isdisjoint(self._hidden_ids):
+            return self
+        other = copy.copy(self)
+        other._hidden_ids = self._hidden_ids - shown
+        return other
+
     def first_control(self, text: str) -> str | None:
-        found = self._control.search(text)
-        return found[0] if found else None
+        match = self._control.search(text)
+        return match[0] if match else None
 
     def first_unknown(self, text: str) -> str | None:
         """A character of `text` that the vocabulary lacks, or else such a word."""
@@ -91,11 +102,20 @@ class Tokenizer:
 
     def token_bytes(self, vocabulary: int) -> list[bytes]:
         """The UTF-8 that each id adds in the middle of a text; it can be part of a character."""
-        texts = (self.decode_continuation([i]) for i in range(vocabulary))
-        return [
-            _raw_bytes(self.pieces.piece(i)) if "\ufffd" in text else text.encode()
-            for i, text in enumerate(texts)
-        ]
+        return [self._bytes_of(token) for token in range(vocabulary)]
+
+    def mended(self, ids: Sequence[int]) -> str | None:
+        """For ids with byte-fallback pieces, the text that they add, as their bytes spell it.
+
+        One broken byte makes the library write U+FFFD for the sound ones around it too.
+        """
+        if not any(_FALLBACK.fullmatch(self.pieces.piece(i)) for i in ids if not self.hidden(i)):
+            return None
+        return b"".join(map(self._bytes_of, ids)).decode(errors="replace")
+
+    def _bytes_of(self, token: int) -> bytes:
+        text = self.decode_continuation([token])
+        return _raw_bytes(self.pieces.piece(token)) if "\ufffd" in text else text.encode()
 
     @functools.cached_property
     def _anchor(self) -> tuple[list[int], int]:
@@ -117,7 +137,7 @@ class Tokenizer:
 
 def _raw_bytes(piece: str) -> bytes:
     """The bytes of a byte-fallback piece such as <0xE2>, or of a byte-level one."""
-    if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+    if _FALLBACK.fullmatch(piece):
         return bytes.fromhex(piece[3:5])
     # Byte-level vocabularies write the bytes that do not print as characters from 256 on.
     moved = [*range(33), *range(127, 161), 173]

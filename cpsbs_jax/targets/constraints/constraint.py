@@ -16,16 +16,16 @@ class Constraint(struct.PyTreeNode):
     table: Array | np.ndarray  # [states, classes]: the next state
     distance: Array | np.ndarray  # [states]: the fewest tokens to a text that is accepted
     # [steps left, states]: a guess at the chance of getting there. The last row is for any more.
-    log_prospect: Array | np.ndarray
+    log_lookahead: Array | np.ndarray
 
     def follow(self, state: Array, token: Array) -> Array:
         return jnp.asarray(self.table)[state, jnp.asarray(self.classes)[token]].astype(jnp.int32)
 
-    def log_prospects(self, state: Array, steps_left: Array) -> Array:
+    def log_lookahead_after(self, state: Array, steps_left: Array) -> Array:
         """For each token [K, V] after states [K]: −inf if no accepted text then fits, or else its
-        state's log-prospect. `steps_left` does not count this token."""
+        state's log look-ahead. `steps_left` does not count this token."""
         after = jnp.asarray(self.table)[state].astype(jnp.int32)
-        row = jnp.minimum(steps_left, len(self.log_prospect) - 1)
-        prospect = jnp.asarray(self.log_prospect)[row][after]
+        row = jnp.minimum(steps_left, len(self.log_lookahead) - 1)
+        lookahead = jnp.asarray(self.log_lookahead)[row][after]
         fits = jnp.asarray(self.distance)[after] <= steps_left
-        return jnp.where(fits, prospect, -jnp.inf).astype(jnp.float32)[:, self.classes]
+        return jnp.where(fits, lookahead, -jnp.inf).astype(jnp.float32)[:, self.classes]

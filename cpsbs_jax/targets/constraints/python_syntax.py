@@ -61,7 +61,8 @@ def _node(node: Node, flags: int, first: bool, last: bool) -> str:
         case "IN":
             return f"[{''.join(_member(member, flags) for member in argument)}]"
         case "BRANCH":
-            return f"(?:{'|'.join(_sequence(own, flags, first, last) for own in argument[1])})"
+            branches = (_sequence(branch, flags, first, last) for branch in argument[1])
+            return f"(?:{'|'.join(branches)})"
         case "SUBPATTERN":
             _, added, removed, inside = argument
             case = "i" if added & re.IGNORECASE else "-i" if removed & re.IGNORECASE else ""
@@ -70,13 +71,20 @@ def _node(node: Node, flags: int, first: bool, last: bool) -> str:
             least, most, inside = argument
             written = _sequence(inside, flags, first and most == 1, last and most == 1)
             return f"(?:{written}){{{least},{'' if most == _parser.MAXREPEAT else most}}}"
-        case "AT" if "BOUNDARY" in argument.name:
-            raise _refusal(r"\b or \B")
-        case "AT" if first if "BEGINNING" in argument.name else last:
-            return ""
         case "AT":
-            raise _refusal("an anchor, such as ^ or $, that is not at its start or its end")
+            _check_anchor(argument.name, first, last)
+            return ""
     raise _refusal(_REFUSED.get(operation.name, operation.name.lower()))
+
+
+def _check_anchor(name: str, first: bool, last: bool) -> None:
+    """A whole match makes ^ at the start and $ at the end needless. Any other is refused."""
+    if "BOUNDARY" in name:
+        raise _refusal(r"\b or \B")
+    marks_start = "BEGINNING" in name
+    is_needless = first if marks_start else last
+    if not is_needless:
+        raise _refusal("an anchor, such as ^ or $, that is not at its start or its end")
 
 
 def _member(node: Node, flags: int) -> str:

@@ -28,9 +28,16 @@ class Graph(NamedTuple):
     mass: sparse.csr_array  # [states, states]: of the tokens that lead from one to the other
 
     @classmethod
-    def of(cls, table: np.ndarray, classes: np.ndarray, end_ids: Sequence[int]) -> "Graph":
+    def of(
+        cls,
+        table: np.ndarray,
+        classes: np.ndarray,
+        end_ids: Sequence[int],
+        silent_ids: Sequence[int],
+    ) -> "Graph":
         unigram = 1 / (np.arange(classes.size) + _ZIPF_OFFSET)
         unigram *= (1 - _END_CHANCE) / unigram.sum()
+        unigram[list(silent_ids)] = 0  # models seldom write them, though their ids are often low
         unigram[[i for i in end_ids if i < classes.size]] = _END_CHANCE / max(len(end_ids), 1)
         of_class, rows = np.bincount(classes, unigram, table.shape[1]), []
         for after in table:
@@ -46,7 +53,7 @@ class Graph(NamedTuple):
         steps = csgraph.dijkstra(self.mass.T.tocsr(), indices=goals, unweighted=True, min_only=True)
         return np.where(np.isfinite(steps), steps, UNREACHABLE).astype(np.int32)
 
-    def log_prospects(self, goals: np.ndarray, distance: np.ndarray) -> np.ndarray:
+    def log_lookahead(self, goals: np.ndarray, distance: np.ndarray) -> np.ndarray:
         """log h [HORIZON + 1, states], by the steps left. The last step must end in the `goals`.
 
         h_n(state) = Σ chance of the step × h_(n−1)(next state).
@@ -59,9 +66,9 @@ class Graph(NamedTuple):
         log_chance = np.log(mass) + (TRUST - 1) * np.log(allowed)
         live, firsts = np.unique(source, return_index=True)
 
-        def one_more(log_prospect: np.ndarray) -> np.ndarray:
+        def one_more(log_lookahead: np.ndarray) -> np.ndarray:
             longer = np.where(np.arange(distance.size) == ACCEPTED, 0, -np.inf)
-            longer[live] = np.logaddexp.reduceat(log_chance + log_prospect[target], firsts)
+            longer[live] = np.logaddexp.reduceat(log_chance + log_lookahead[target], firsts)
             return longer
 
         near = [np.where(distance == 0, 0, -np.inf)]
