@@ -1,5 +1,6 @@
 """The page, its words, and how it behaves in a real browser."""
 
+import dataclasses
 import json
 import re
 import shutil
@@ -8,8 +9,9 @@ from pathlib import Path
 import pytest
 
 import cpsbs_jax
-from cpsbs_jax.records import summary, words
-from tests.saved import succeed, write_run
+from cpsbs_jax import Estimate
+from cpsbs_jax.records import words
+from tests.saved import sample_record, succeed, write_lines, write_run
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -71,7 +73,7 @@ def test_a_page_says_what_was_run_and_keeps_a_runs_warnings(cpsbs, tiny_folder):
     ]
     wanted = {"data set": "src", "truncation (top-p)": "0.9", "utility": "bleu"}
     assert wanted.items() <= dict(data["settings"]).items()
-    assert "did not finish" in data["warnings"][0] and data["warnings"][1] == "Odd input."
+    assert "unfinished" in data["headline"] and data["warnings"][0] == "Odd input."
 
 
 def test_a_figure_is_rounded_once_and_a_column_of_zeros_stays(tmp_path):
@@ -80,7 +82,7 @@ def test_a_figure_is_rounded_once_and_a_column_of_zeros_stays(tmp_path):
     cpsbs_jax.report(graded([("q", list("abcdefgh"), "z")]), tmp_path / "none.html")
     (row,) = data_of(tmp_path / "none.html")["table"]["rows"]
     assert row["figures"][0][:2] == ["0", "0 to 0.316"]
-    assert [summary._percent(share) for share in (0.9981, 1 - 1e-7)] == ["99.8%", "100%"]
+    assert [words.percent(share) for share in (0.9981, 1 - 1e-7)] == ["99.8%", "100%"]
 
 
 @pytest.fixture(scope="module")
@@ -89,20 +91,37 @@ def chromium():
         pytest.skip("needs chromium on the PATH")
     from benchmarks.page import browser
 
-    with browser() as own:
-        yield own
+    with browser() as launched:
+        yield launched
+
+
+@pytest.fixture
+def show(chromium, tmp_path):
+    """Opens the page of some records, which must run no user's text and load nothing."""
+    tab, faults = chromium.new_page(viewport=SIZES["desktop"]), []
+    tab.set_default_timeout(5000)
+    tab.on("pageerror", faults.append)
+    tab.on("request", lambda asked: asked.url.startswith("file:") or faults.append(asked.url))
+
+    def opened(records, **notes):
+        if notes:
+            records = cpsbs_jax.Results(records)
+            records.notes = notes
+        cpsbs_jax.report(records, tmp_path / "page.html")
+        tab.goto((tmp_path / "page.html").as_uri())
+        return tab
+
+    yield opened
+    is_inert = tab.title() != "run" and not tab.locator("main img, main b").count()
+    tab.close()
+    assert not faults and is_inert
 
 
 @pytest.fixture(params=SIZES)
-def page(request, chromium, tmp_path):
-    cpsbs_jax.report(graded(ROWS), tmp_path / "page.html")
-    own, faults = chromium.new_page(viewport=SIZES[request.param]), []
-    own.on("pageerror", faults.append)
-    own.on("request", lambda asked: asked.url.startswith("file:") or faults.append(asked.url))
-    own.goto((tmp_path / "page.html").as_uri())
-    yield own
-    assert not faults and own.title() == "page" and not own.locator("main img, main b").count()
-    own.close()
+def page(request, show):
+    tab = show(graded(ROWS))
+    tab.set_viewport_size(SIZES[request.param])
+    return tab
 
 
 def is_on_screen(element):
@@ -121,7 +140,7 @@ def test_the_layout_keeps_a_question_and_its_figures_together(page):
     row.evaluate("(row) => row.scrollIntoView({block: 'center'})")
     assert all(map(is_on_screen, [*row.locator("td").all(), page.locator(".inputs thead")]))
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-    assert page.get_by_text(ARABIC).evaluate("(own) => getComputedStyle(own).direction") == "rtl"
+    assert page.get_by_text(ARABIC).evaluate("(node) => getComputedStyle(node).direction") == "rtl"
 
 
 @pytest.mark.slow
@@ -152,7 +171,7 @@ def test_search_and_the_filter_say_how_many_rows_match(page):
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_faint_text_has_enough_contrast(page, scheme):
     def luminance(selector, part):
-        colour = page.locator(selector).first.evaluate(f"(own) => getComputedStyle(own).{part}")
+        colour = page.locator(selector).first.evaluate(f"(node) => getComputedStyle(node).{part}")
         shares = [int(value) / 255 for value in re.findall(r"\d+", colour)[:3]]
         linear = [s / 12.92 if s <= 0.04045 else ((s + 0.055) / 1.055) ** 2.4 for s in shares]
         return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2] + 0.05
@@ -163,3 +182,216 @@ def test_faint_text_has_enough_contrast(page, scheme):
             [luminance("body", "backgroundColor"), luminance(selector, "color")]
         )
         assert lighter / darker >= 4.5
+
+
+def estimates(count, metric="exact_match", **fields):
+    return [
+        Estimate(
+            n, "pivotal", "ht", metric, True, n / count, 0.0, variance=0.0, source=f"q{n}", **fields
+        )
+        for n in range(1, count + 1)
+    ]
+
+
+def names(page):
+    return [text.split()[0] for text in page.locator(".inputs td.first").all_inner_texts()]
+
+
+def whole_text(page):
+    return page.locator("main").inner_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", ["/home/ann lee/secret/", "~/secret/", "C:\\ann\\secret\\"])
+def test_no_folder_reaches_a_page_or_a_comparison(show, folder):
+    paths = "model", "served_model", "against", "json_schema", "length_model", "a_new_setting"
+    notes = {
+        "settings": {name: f"{folder}its-{name}" for name in paths} | {"regex": "/a/b/c"},
+        "table": {"shots": f"{folder}shots.csv"},
+        "sampled": {"language_model": [f"{folder}lm/"]},
+        "warnings": [f"cannot use {folder}clip.wav (line 1)"],
+    }
+    run = cpsbs_jax.Results(
+        dataclasses.replace(record, source=f"{folder}clip {record.line}.wav")
+        for record in estimates(2)
+    )
+    run.notes = notes
+    other = cpsbs_jax.Results(dataclasses.replace(record, estimate=0.0) for record in run)
+    other.notes = notes | {"settings": {"model": f"{folder}another"}}
+    (gap,) = cpsbs_jax.compare(run, other)
+    assert "secret" not in json.dumps(gap.settings)
+    older = dataclasses.replace(gap, settings=[{"model": f"{folder}its-model"}, {}])
+    for records in ([older], [gap], run):
+        page = show(records)
+        assert "secret" not in page.content()
+        assert "its-model" in whole_text(page) and "clip 2.wav" in whole_text(page)
+    assert "/a/b/c" in whole_text(page) and "Cannot use clip.wav" in whole_text(page)
+
+
+def test_a_hub_name_keeps_its_owner_and_a_relative_folder_does_not():
+    def shown(revision):
+        return words.what_was_run({"settings": {"model": "ann/t5", "revision": revision}})["model"]
+
+    assert [shown("a" * 40), shown("a" * 64)] == ["ann/t5", "t5"]
+
+
+@pytest.mark.slow
+def test_sure_and_wrong_answers_can_be_sorted_to_the_top(show):
+    page = show(graded([("q", list(texts), "z") for texts in ("aabc", "aaaa", "aaab", "zzzz")]))
+    page.get_by_role("combobox").select_option(label="Likeliest answer is wrong")
+    for _ in range(2):
+        page.get_by_role("button", name="likeliest answer's probability").click()
+    assert names(page) == ["2", "3", "1"]
+
+
+@pytest.mark.slow
+def test_after_back_the_table_agrees_with_its_controls(show, tmp_path):
+    page = show(graded(ROWS))
+    page.get_by_role("searchbox").fill("filler 1")
+    page.get_by_role("combobox").select_option(label="Likeliest answer is right")
+    before = names(page)
+    (tmp_path / "other.html").write_text("<p>elsewhere")
+    page.goto((tmp_path / "other.html").as_uri())
+    page.go_back()
+    assert page.get_by_role("searchbox").input_value() == "filler 1"
+    assert names(page) == before and 0 < len(before) < 31
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("given", "rule"),
+    [({}, "a leading “a”"), ({"normalize": "none"}, "Every character counts")],
+)
+def test_the_grading_rule_is_the_one_that_the_run_used(show, cpsbs, given, rule):
+    flags = (f"--{name}={value}" for name, value in given.items())
+    succeed(cpsbs, "answers", *write_run([("The sea", "sea")]), *flags)
+    text = whole_text(show("out"))
+    assert rule in text and ("spacing" in text) == ("✓ right" in text) == (not given)
+
+
+@pytest.mark.slow
+def test_the_bars_are_called_estimates(show):
+    page = show(graded(ROWS[:1]))
+    page.locator("tr.input").click()
+    assert page.get_by_text("The bars are estimates").is_visible()
+
+
+@pytest.mark.slow
+def test_a_warning_names_an_id_and_its_rows_are_marked(show):
+    records = [dataclasses.replace(record, id=f"q-{record.line}0") for record in estimates(4)]
+    records[1] = dataclasses.replace(records[1], warnings=["one_repeat"])
+    records[2] = dataclasses.replace(records[2], unfinished=2, unfinished_mass=0.25)
+    stored = "pivotal: one repeat gives no standard error and no interval; raise repeats (line 2)"
+    page = show(records, warnings=["a source is odd (line 4)", stored])
+    said = page.locator("p.warning").all_inner_texts()
+    assert [text[text.rindex("(") :] for text in said] == [f"(id q-{n}0)." for n in (4, 3, 2)]
+    page.get_by_role("combobox").select_option(label="With a warning or cut outputs")
+    assert names(page) == ["q-20", "q-30", "q-40"]
+    assert page.locator(".tag").all_inner_texts() == ["warning", "25% cut", "warning"]
+    page = show(estimates(1, warnings=["one_repeat"]), table={"input_field": "q"})
+    assert page.locator("p.warning").inner_text().endswith("(row 1).")
+
+
+@pytest.mark.slow
+def test_a_search_shows_where_it_matched_in_a_closed_row(show):
+    middle = "word " * 50 + "a (needle) here " + "word " * 50
+    page = show(graded([(middle, ["a", "a", f"gull {HOSTILE}"], "a"), *ROWS[3:5]]))
+    page.get_by_role("searchbox").fill("(NEEDLE) gull")
+    assert page.locator("mark:visible").all_inner_texts() == ["(needle)", "gull"]
+    assert "In an answer: gull" in page.locator("tr.input").inner_text()
+
+
+@pytest.mark.slow
+def test_show_more_keeps_the_readers_place(show):
+    page = show(estimates(250))
+    page.get_by_role("button", name="Show more").focus()
+    page.keyboard.press("Enter")
+    focused = page.locator(":focus")
+    assert focused.inner_text().startswith("101") and is_on_screen(focused)
+
+
+@pytest.mark.slow
+def test_sorting_while_scrolled_shows_the_first_row(show):
+    page = show(estimates(100))
+    page.locator("tr.input").nth(70).scroll_into_view_if_needed()
+    page.get_by_role("button", name="input", exact=True).dispatch_event("click")
+    assert is_on_screen(page.locator("tr.input").first)
+
+
+@pytest.mark.slow
+def test_the_first_screen_has_the_model_and_the_count_of_inputs(show):
+    page = show(estimates(150), settings={"model": "owner/small"})
+    facts = page.locator(".facts")
+    assert facts.inner_text().split() == ["Model", "owner/small", "Inputs", "150"]
+    assert is_on_screen(facts)
+
+
+@pytest.mark.slow
+def test_an_id_is_whole_and_no_width_scrolls_sideways(show):
+    long_id = "5733be28-4776-f419-0066-1182aa07c3d1"
+    records = graded([(PASSAGE, ["word " * 30], "gold " * 30)])
+    page = show([dataclasses.replace(records[0], id=long_id, group="history")])
+    assert page.get_by_text(long_id).evaluate("(node) => node.getClientRects().length") == 1
+    for width in (1280, 900, 375):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+@pytest.mark.slow
+def test_samples_are_also_a_plain_list_that_marks_cut_ones(show, tmp_path):
+    record = sample_record(1, "q", {"the cat sat": 0.75, "the cat ran": 0.25})
+    record["hypotheses"][1]["finished"] = False
+    write_lines(tmp_path / "samples", [record])
+    page = show(tmp_path / "samples")
+    page.locator("tr.input").click()
+    listed = [" ".join(text.split()) for text in page.get_by_role("listitem").all_inner_texts()]
+    assert listed == ["0.750 the cat sat", "0.250 the cat ran cut"]
+
+
+@pytest.mark.slow
+def test_groups_have_their_sizes(show):
+    records = [dataclasses.replace(r, group="xyy"[r.line - 1]) for r in estimates(3)]
+    text = whole_text(show(records))
+    assert "(group x, 1 input)" in text and "(group y, 2 inputs)" in text
+
+
+@pytest.mark.slow
+def test_a_blank_row_says_that_it_was_skipped(show):
+    page = show([*graded(ROWS[3:4]), cpsbs_jax.Answers(2, "", [])])
+    blank = page.locator(".inputs tbody tr").last
+    blank.click()
+    assert "Skipped" in blank.inner_text() and not page.locator("h3").count()
+    assert "Inputs 1, and 1 skipped" in whole_text(page)
+
+
+@pytest.mark.slow
+def test_a_text_is_shortened_only_to_a_shorter_one_of_whole_characters(show):
+    family = "👨‍👩‍👧"
+    page = show(graded([(text, ["a"], "a") for text in ("😀" * 110, family * 110, family * 300)]))
+    shown = page.locator("td[data-column=input]").all_inner_texts()
+    assert shown == ["😀" * 110, family * 110, f"{family * 60} … {family * 140}"]
+
+
+@pytest.mark.slow
+def test_an_interval_with_one_end_is_shown_and_drawn_open(show):
+    mean = Estimate(None, "pivotal", "ht", "entropy", False, 177.0, interval=[159.2, None])
+    assert "at least 159.20" in show([mean]).locator("table").inner_text()
+    gap = cpsbs_jax.Comparison("length", 3.0, [1.0, None], [None, None], 5.0, 2.0, 9, False)
+    page = show([gap])
+    assert "more than noise on these inputs" in page.locator(".headline").inner_text()
+    track = page.locator(".track").first.bounding_box()
+    one_sided, unbounded = (mark.bounding_box() for mark in page.locator(".interval").all())
+    assert one_sided["x"] > track["x"] + track["width"] / 2
+    assert one_sided["x"] + one_sided["width"] == pytest.approx(track["x"] + track["width"], abs=1)
+    assert unbounded["width"] == pytest.approx(track["width"], abs=1)
+
+
+@pytest.mark.slow
+def test_the_page_says_what_is_cut_unsettled_or_unfinished(show):
+    page = show(estimates(2, unfinished=4, unfinished_mass=1.0))
+    assert "cut 100% of the outputs" in page.locator(".headline").inner_text()
+    page = show(graded(ROWS), complete=False)
+    assert "unfinished" in page.locator(".headline").inner_text()
+    assert not page.locator("table.plain, figure").count() and len(names(page)) == len(ROWS)
+    page = show([Estimate(None, "answers", "ht", "majority_correct", False, 0.1, unsettled=140)])
+    assert "not settled on 140 inputs" in whole_text(page)

@@ -2,36 +2,46 @@
 
 import sys
 import textwrap
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from tqdm import tqdm
 
 from cpsbs_jax.cli.terminal import printable
-from cpsbs_jax.records import summary
-from cpsbs_jax.records.kinds import Answers, Comparison, Decision, Estimate, Rescored, Sample, Score
+from cpsbs_jax.records import summary, words
+from cpsbs_jax.records.by_input import AnyRecord
+from cpsbs_jax.records.kinds import (
+    Answers,
+    Comparison,
+    Decision,
+    Estimate,
+    Figure,
+    Rescored,
+    Sample,
+    Score,
+)
 from cpsbs_jax.records.words import ELSEWHERE, HERE
 
 _LAYOUTS = {
-    Sample: ("{:>5} {:>6} {:>9} {:>10}  {}", "line", "repeat", "log_prob", "weight", "text"),
-    Score: ("{:>5} {:>6} {:>10} {:>14}", "line", "tokens", "log_prob", "model_log_prob"),
+    Sample: ("{} {:>6} {:>9} {:>10}  {}", "line", "repeat", "log_prob", "weight", "text"),
+    Score: ("{} {:>6} {:>10} {:>14}", "line", "tokens", "log_prob", "model_log_prob"),
     Estimate: (
-        "{:>5} {:<14} {:<10} {:<8} {:>9} {:>9}  {:<20} {}",
+        "{} {:<14} {:<10} {:<8} {:>9} {:>9}  {:<20} {}",
         *("line", "method", "estimator", "metric", "estimate", "std_error", "95% interval", ""),
     ),
-    Answers: ("{:>5} {:>8}  {:<18} {}", "line", "correct", "95% interval", "answers"),
+    Answers: ("{} {:>8}  {:<18} {}", "line", "correct", "95% interval", "answers"),
     Comparison: (
         "{:<16} {:>9} {:>9} {:>10}  {:<20} {:<20} {}",
         *("metric", "a", "b", "a - b", HERE, ELSEWHERE, ""),
     ),
-    Decision: ("{:>5} {:>9}  {}", "line", "utility", "text"),
-    Rescored: ("{:>5} {:>9}  {}", "line", "score", "text"),
+    Decision: ("{} {:>9}  {}", "line", "utility", "text"),
+    Rescored: ("{} {:>9}  {}", "line", "score", "text"),
 }
 
 
 _MEANS = "{:<16} {:>9}  {:<20} {:<20} {}"
 _MEANS_HEADER = "corpus mean", "estimate", HERE, ELSEWHERE, ""
+_LEAST_LABEL_WIDTH = 5
 
 
 class Display:
@@ -41,13 +51,21 @@ class Display:
         self._layout, *names = _LAYOUTS[kind]
         self._header: list[tuple] = [tuple(names)]
         self._has_rows, self._means_are_rows = has_rows, has_rows and kind is Estimate
+        self._label_width = 0 if kind is Comparison else _LEAST_LABEL_WIDTH
 
-    def add(self, records: list[Any]) -> None:
-        if self._has_rows:
-            _show(self._layout, self._header + [row for r in records for row in _rows(r)])
-            self._header = []
+    def add(self, records: Sequence[AnyRecord]) -> None:
+        if not self._has_rows:
+            return
+        if self._header and records and getattr(records[0], "id", None) is not None:
+            self._header = [("id", *self._header[0][1:])]
+        rows = self._header + [row for record in records for row in _rows(record)]
+        self._header = []
+        if self._label_width:
+            self._label_width = max([self._label_width, *(len(str(row[0])) for row in rows)])
+        _show(self._layout, [(str(label).rjust(self._label_width), *rest) for label, *rest in rows])
 
     def finish(self, means: list[Estimate], sums_up: bool) -> None:
+        means = [mean for mean in means if mean.metric != words.SAME_AS_CORRECT]
         self.add([mean for mean in means if mean.group is None] if self._means_are_rows else [])
         # Methods and estimators share a metric's spread over inputs, so the first stands for all.
         first = {(mean.metric, mean.group): mean for mean in reversed(means)}
@@ -57,7 +75,8 @@ class Display:
             gap = [("",) * 5] if self._has_rows else []
             _show(_MEANS, [*gap, _MEANS_HEADER, *rows])
         if means and sums_up:
-            show_sentence(summary.of_mean(means[0]))
+            for sentence in [*summary.unsettled(means), summary.of_mean(means[0])]:
+                show_sentence(sentence)
 
 
 def show_sentence(sentence: str) -> None:
@@ -72,67 +91,59 @@ def _show(layout: str, rows: list[tuple]) -> None:
     sys.stdout.flush()
 
 
-def _rows(record: Any) -> Iterator[tuple]:
+def _rows(record: AnyRecord) -> Iterator[tuple]:
+    if isinstance(record, Comparison):
+        yield from _comparison_rows(record) if record.metric != words.SAME_AS_CORRECT else ()
+        return
+    # Warnings name an input by its id, so the table does too.
+    label = (record.line or "mean") if record.id is None else record.id
     if isinstance(record, Sample):
         for h in record.hypotheses:
             weight = _figure(None if h.log_weight is None else np.exp(h.log_weight), ".4g")
             text = h.text if h.finished else f"{h.text} [cut]"
-            yield record.line, record.repeat, _figure(h.log_prob), weight, text
+            yield label, record.repeat, _figure(h.log_prob), weight, text
         if not record.hypotheses:
-            yield record.line, record.repeat, "-", "-", ""
+            yield label, record.repeat, "-", "-", ""
     elif isinstance(record, Score):
-        yield (
-            record.line,
-            len(record.tokens),
-            _figure(record.log_prob),
-            _figure(record.model_log_prob),
-        )
+        yield label, len(record.tokens), _figure(record.log_prob), _figure(record.model_log_prob)
     elif isinstance(record, Estimate):
-        yield from _estimate_rows(record)
+        yield from ((label, *row) for row in _estimate_rows(record))
     elif isinstance(record, Answers):
         correct: dict = dict(record.correct or {})
         best = (
             f"{each['answer'] or '(empty)'} ({each['probability']:.2f})"
             for each in record.answers[:3]
         )
-        interval = _span(*correct.get("interval") or (None, None))
-        yield record.line, _figure(correct.get("estimate")), interval, ", ".join(best)
-    elif isinstance(record, Comparison):
-        figures = [record.a, record.b, record.difference]
-        cut = record.a_unfinished_mass or 0, record.b_unfinished_mass or 0
-        figures += [*_ends(record.interval), *_ends(record.interval_over_inputs)]
-        for metric, own in _components(record.metric, figures):
-            spans = _span(*own[3:5]), _span(*own[5:])
-            yield (
-                metric,
-                *map(_figure, own[:3]),
-                *spans,
-                _remarks(record, any(cut) and "cut: {:.0%} of a, {:.0%} of b".format(*cut)),
-            )
+        interval = _span(correct.get("interval"))
+        yield label, _figure(correct.get("estimate")), interval, ", ".join(best)
     else:
         name = "score" if isinstance(record, Rescored) else "expected_utility"
         for entry in record.top or [{name: None, "text": ""}]:
-            yield record.line, _figure(entry[name]), entry["text"]
+            yield label, _figure(entry[name]), entry["text"]
+
+
+def _comparison_rows(gap: Comparison) -> Iterator[tuple]:
+    cut = gap.a_unfinished_mass or 0, gap.b_unfinished_mass or 0
+    remarks = _remarks(gap, any(cut) and "cut: {:.0%} of a, {:.0%} of b".format(*cut))
+    for metric, part in _components(gap.metric, gap.difference):
+        figures = (_figure(_part(figure, part)) for figure in (gap.a, gap.b, gap.difference))
+        spans = _span(gap.interval, part), _span(gap.interval_over_inputs, part)
+        yield metric, *figures, *spans, remarks
 
 
 def _estimate_rows(record: Estimate) -> Iterator[tuple]:
     notes = ["biased"] * (not record.unbiased) + [w.replace("_", " ") for w in record.warnings]
-    figures = [record.estimate, record.std_error, *_ends(record.interval)]
-    for metric, (estimate, error, low, high) in _components(record.metric, figures):
-        name = record.line or "mean", record.method, record.estimator, metric
-        yield *name, _figure(estimate), _figure(error, ".3g"), _span(low, high), ", ".join(notes)
+    for metric, part in _components(record.metric, record.estimate):
+        estimate, error = _part(record.estimate, part), _part(record.std_error, part)
+        figures = _figure(estimate), _figure(error, ".3g"), _span(record.interval, part)
+        yield record.method, record.estimator, metric, *figures, ", ".join(notes)
 
 
 def _mean_rows(mean: Estimate) -> Iterator[tuple]:
-    figures = [mean.estimate, *_ends(mean.interval), *_ends(mean.interval_over_inputs)]
-    for metric, own in _components(mean.metric, figures):
-        yield (
-            metric,
-            _figure(own[0]),
-            _span(*own[1:3]),
-            _span(*own[3:]),
-            _remarks(mean, mean.group is not None and f"group {mean.group}", mean.signature),
-        )
+    remarks = _remarks(mean, mean.group is not None and f"group {mean.group}", mean.signature)
+    for metric, part in _components(mean.metric, mean.estimate):
+        spans = _span(mean.interval, part), _span(mean.interval_over_inputs, part)
+        yield metric, _figure(_part(mean.estimate, part)), *spans, remarks
 
 
 def _remarks(record: Estimate | Comparison, *others: str | bool | None) -> str:
@@ -140,19 +151,19 @@ def _remarks(record: Estimate | Comparison, *others: str | bool | None) -> str:
     return ", ".join(remark for remark in remarks if isinstance(remark, str))
 
 
-def _components(metric: str, figures: list[Any]) -> Iterator[tuple[str, tuple]]:
-    """The name and the figures of each component of a metric."""
-    columns = np.broadcast_arrays(*(np.ravel(np.array(figure, object)) for figure in figures))
-    for i, own in enumerate(zip(*columns, strict=True)):
-        yield f"{metric}[{i}]" if np.ndim(figures[0]) else metric, own
+def _components(metric: str, figure: Figure) -> list[tuple[str, int]]:
+    """The name and the place of each component of a metric."""
+    if not np.ndim(figure):
+        return [(metric, 0)]
+    return [(f"{metric}[{part}]", part) for part in range(np.size(figure))]
 
 
-def _ends(interval: list[Any] | None) -> list[Any]:
-    return interval or [None, None]
+def _part(figure: Figure, part: int) -> float | None:
+    return np.ravel(figure)[part] if np.ndim(figure) else figure
 
 
-def _span(low: float | None, high: float | None) -> str:
-    return "-" if low is None else f"{_figure(low)} to {_figure(high)}"
+def _span(interval: list[Figure] | None, part: int = 0) -> str:
+    return words.span([_part(end, part) for end in interval or ()], _figure) or "-"
 
 
 def _figure(value: float | None, form: str | None = None) -> str:

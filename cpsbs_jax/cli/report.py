@@ -17,7 +17,7 @@ class ReportFlags(FileOptions):
 FLAGS = (ReportFlags,)
 
 
-def run(own: ReportFlags) -> None:
-    if not (own.input and own.output):
+def run(flags: ReportFlags) -> None:
+    if not (flags.input and flags.output):
         raise ValueError("--input and --output are required")
-    report(own.input, own.output, own.encoding, own.overwrite)
+    report(flags.input, flags.output, flags.encoding, flags.overwrite)

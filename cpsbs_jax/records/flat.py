@@ -1,18 +1,18 @@
 """Records as flat rows, for a DataFrame or a table."""
 
+import math
 from collections.abc import Iterator
-from typing import Any
 
 from cpsbs_jax.records.figures import chances_of
 from cpsbs_jax.records.jsonl import fields_of
-from cpsbs_jax.records.kinds import Answers, Sample
+from cpsbs_jax.records.kinds import Answers, Figure, Sample
 
-Row = dict[str, Any]
+Row = dict[str, Figure]
 # Too long for a cell.
 _LEFT_OUT = ("samples", "values", "messages", "hypotheses", "pass_at", "majority_at", "correct")
 
 
-def rows_of(record: Any) -> Iterator[Row]:
+def rows_of(record: object) -> Iterator[Row]:
     """One row, or for a Sample one for each hypothesis. A pair becomes NAME_low and NAME_high."""
     fields = fields_of(record)
     row: Row = {name: fields[name] for name in ("line", "id") if name in fields}
@@ -34,5 +34,8 @@ def rows_of(record: Any) -> Iterator[Row]:
 
 
 def _pair(name: str, pair: list | None) -> Row:
+    """An end that is not known is infinite, which tells it from there being no interval."""
     low, high = pair or (None, None)
+    if pair:
+        low, high = -math.inf if low is None else low, math.inf if high is None else high
     return {f"{name}_low": low, f"{name}_high": high}

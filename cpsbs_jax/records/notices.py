@@ -1,9 +1,9 @@
 """The warnings that records carry, summed up so that each kind is said once."""
 
 from collections.abc import Iterable
-from typing import Any
 
-from cpsbs_jax.common.line_warnings import LineWarnings
+from cpsbs_jax.common.line_warnings import LineWarnings, input_name, located
+from cpsbs_jax.records.by_input import OfInput
 from cpsbs_jax.records.words import cut_outputs
 
 WARNINGS = {
@@ -19,39 +19,56 @@ WARNINGS = {
     "dead_end": "after some prefixes no token was possible, so their probability is in no output; "
     "see lost_mass",
     "no_answer": "no output has an answer: extract found none, or each was cut",
-    "metric_timeout": "the metric ran out of time on some outputs, which count as its lowest value",
+    "no_texts": "a row of saved samples has no texts, so its value is unknown, and the interval "
+    "allows for that",
+    "metric_timeout": "the metric ran out of time or crashed on some outputs, so their values are "
+    "unknown, and the interval allows for that",
     "hidden_tokens": "an output has a token that writes nothing, such as <unk>, so its text "
     "lacks what the model meant there",
 }
 
 
+def warning_text(code: str) -> str:
+    return WARNINGS.get(code, code.replace("_", " "))
+
+
+def cut_count(record: OfInput) -> int:
+    """How many of a record's sequences the length limit cut."""
+    listed = sum(not hypothesis.finished for hypothesis in getattr(record, "hypotheses", ()))
+    return getattr(record, "unfinished", listed)
+
+
 class Notices:
     """Counts what deserves a warning over a whole run's records, of any kind."""
 
-    def __init__(self, records: Iterable[object] = ()):
+    def __init__(self, records: Iterable[OfInput] = (), is_table: bool = False):
+        self._is_table = is_table
         self._unfinished = 0
+        self._cut_inputs: dict[str, None] = {}
         self._lines = LineWarnings()
         self._last_run: tuple = ()
         self._dropped_mass = 0.0
         for record in records:
             self.add(record)
 
-    def add(self, record: Any) -> None:
+    def add(self, record: OfInput) -> None:
+        name = input_name(record.line or 0, record.id, self._is_table)
         method = getattr(record, "method", None)
         run = record.line, method, getattr(record, "repeat", None)
-        if run != self._last_run:  # a run's estimators and metrics all count the same sequences
-            cut = sum(not h.finished for h in getattr(record, "hypotheses", ()))
-            self._unfinished += getattr(record, "unfinished", cut)
+        # A run's estimators and metrics all count the same sequences.
+        if run != self._last_run and (cut := cut_count(record)):
+            self._unfinished += cut
+            self._cut_inputs[name] = None
         self._last_run = run
         self._dropped_mass = max(self._dropped_mass, getattr(record, "dropped_mass", None) or 0)
-        for code in getattr(record, "warnings", ()):
-            message = WARNINGS.get(code, code.replace("_", " "))
-            self._lines.add(record.line, f"{method}: {message}" if method else message)
+        for message in map(warning_text, getattr(record, "warnings", ())):
+            self._lines.add(name, f"{method}: {message}" if method else message)
 
     def messages(self) -> list[str]:
         messages = []
         if self._unfinished:
-            messages.append(cut_outputs(self._unfinished))
+            first, *others = self._cut_inputs
+            messages.append(located(cut_outputs(self._unfinished), first, len(others)))
         if self._dropped_mass:
             share = f"up to {self._dropped_mass:.2%} of an input's probability"
             messages.append(f"keep_mass dropped {share}, so the weights are biased")

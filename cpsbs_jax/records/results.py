@@ -2,15 +2,16 @@
 
 import html
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from cpsbs_jax.records import paths, summary, words
+from cpsbs_jax.records.by_input import AnyRecord, RunNotes, by_input, is_unfinished, refuse_joined
 from cpsbs_jax.records.corpus import Corpus
 from cpsbs_jax.records.flat import Row, rows_of
 from cpsbs_jax.records.jsonl import each_record, notes_of
-from cpsbs_jax.records.kinds import Answers, Decision, Estimate
+from cpsbs_jax.records.kinds import Answers, Decision, Estimate, Figure
 
 if TYPE_CHECKING:
     import pandas
@@ -26,18 +27,16 @@ _NOT_SHOWN: tuple[str, ...] = (
     "effective_sample_size",
     "unfinished",
 )
-_NOT_SHOWN += ("rows", "settings", "metric_range", "bias")
+_NOT_SHOWN += ("rows", "settings", "metric_range", "bias", words.SAME_AS_CORRECT)
+_NOT_SHOWN += (f"{words.SAME_AS_CORRECT}_interval",)
 _HEADINGS = {
     "correct": words.metric_name("correct"),
     "majority": "likeliest answer",
     "majority_probability": "its probability",
     "unseen_mass": "unseen",
-    "interval_low": "95% interval from",
-    "interval_high": "to",
-    "correct_low": "95% interval from",
-    "correct_high": "to",
-    "interval_over_inputs_low": f"{words.ELSEWHERE}, from",
-    "interval_over_inputs_high": "to",
+    "interval": "95% interval",
+    "correct_interval": "95% interval",
+    "interval_over_inputs": words.ELSEWHERE,
 }
 
 
@@ -49,8 +48,8 @@ class Results(list[Record]):
     @property
     def summary(self) -> str:
         """The result in a plain sentence, as at the top of its page."""
-        lines = [record for record in self if getattr(record, "line", None)]
-        return summary.headline(self, corpus_means(cast(list, lines)))
+        records = cast(list[AnyRecord], self)
+        return summary.headline(records, means_shown(records, self.notes), self.notes)
 
     def to_pandas(self) -> "pandas.DataFrame":
         """A row for each record, or for samples a row for each hypothesis. It needs pandas."""
@@ -59,8 +58,16 @@ class Results(list[Record]):
         return pandas.DataFrame([row for record in self for row in rows_of(record)])
 
     def _repr_html_(self) -> str:
+        records = cast(list[AnyRecord], self)
+        try:
+            means = means_shown(records, self.notes)
+            sentences = [summary.headline(records, means, self.notes), *summary.unsettled(means)]
+        except ValueError as refusal:  # the rows are still worth seeing
+            sentences = [f"There is no summary: {refusal}."]
+        opening = "".join(f"<p>{html.escape(sentence)}</p>" for sentence in sentences)
         every = itertools.chain.from_iterable(map(rows_of, self))
-        rows: list[Row] = list(itertools.islice(every, _ROWS_SHOWN + 1))
+        wanted = (row for row in every if row.get("metric") != words.SAME_AS_CORRECT)
+        rows = list(map(_with_spans, itertools.islice(wanted, _ROWS_SHOWN + 1)))
         names = dict.fromkeys(
             n for row in rows for n, value in row.items() if value not in (None, [])
         )
@@ -73,7 +80,7 @@ class Results(list[Record]):
         more = f"<p>The first {_ROWS_SHOWN} rows; see to_pandas().</p>" * (len(rows) > _ROWS_SHOWN)
         # The classes keep a notebook from reading a user's $ signs as mathematics.
         return (
-            f'<div class="tex2jax_ignore mathjax_ignore"><p>{html.escape(self.summary)}</p>'
+            f'<div class="tex2jax_ignore mathjax_ignore">{opening}'
             f"<table><tr>{head}</tr>{body}</table>{more}</div>"
         )
 
@@ -92,13 +99,34 @@ def corpus_means(estimates: Iterable[Estimate | Answers | Decision]) -> Results[
         the metric's whole range. `interval_over_inputs` is for others like them, from the spread
         between the lines. If the lines have groups, the means with each `group` follow.
 
+    Raises:
+        ValueError: If the records' run did not finish, or an input occurs twice.
+
     Example:
         >>> (mean,) = corpus_means(estimate(model, sources, references, metric="bleu", budget=64))
     """
+    if is_unfinished(getattr(estimates, "notes", {})):
+        raise ValueError(f"the run did not finish, so it has no corpus mean; {summary.TO_FINISH}")
+    records = list(estimates)
+    refuse_joined(records)
+    return Results(_means(records))
+
+
+def means_shown(records: Sequence[AnyRecord], notes: RunNotes) -> list[Estimate]:
+    """The corpus means that a reader sees. An unfinished run has none, and joined runs raise."""
+    refuse_joined(records)
+    if is_unfinished(notes):
+        return []
+    means = _means(itertools.chain.from_iterable(by_input(records)))
+    given = [record for record in records if isinstance(record, Estimate) and record.line is None]
+    return [mean for mean in means or given if mean.metric != words.SAME_AS_CORRECT]
+
+
+def _means(records: Iterable[object]) -> list[Estimate]:
     corpus = Corpus()
-    for record in estimates:
+    for record in records:
         corpus.add(record)
-    return Results(corpus.means())
+    return corpus.means()
 
 
 def read_records(path: paths.Name, encoding: str = "utf-8") -> Results[Any]:
@@ -113,7 +141,20 @@ def read_records(path: paths.Name, encoding: str = "utf-8") -> Results[Any]:
     return records
 
 
-def _cell(name: str, value: Any) -> str:
+def _with_spans(row: Row) -> Row:
+    """The row with each interval's two ends in one cell."""
+    joined: Row = {}
+    for name, value in row.items():
+        if name.endswith("_low"):
+            stem = name.removesuffix("_low")
+            column = f"{stem}_interval" if stem in row else stem
+            joined[column] = None if value is None else words.span([value, row[f"{stem}_high"]])
+        elif not name.endswith("_high"):
+            joined[name] = value
+    return joined
+
+
+def _cell(name: str, value: Figure) -> str:
     if name == "answers" and value:
         value = [f"{each['answer']} ({each['probability']:.2f})" for each in value[:3]]
     items = value if isinstance(value, list) else [] if value is None else [value]

@@ -2,46 +2,83 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from cpsbs_jax.records import words
-from cpsbs_jax.records.kinds import Answers, Comparison, Decision, Estimate, Sample, Score
-from cpsbs_jax.records.words import ELSEWHERE, HERE, counted, number, span
+from cpsbs_jax.records.by_input import (
+    AnyRecord,
+    OfInput,
+    RunNotes,
+    by_input,
+    is_skipped,
+    is_unfinished,
+)
+from cpsbs_jax.records.figures import MAJORITY_CORRECT, range_of
+from cpsbs_jax.records.kinds import (
+    Answers,
+    Comparison,
+    Decision,
+    Estimate,
+    Figure,
+    Rescored,
+    Sample,
+    Score,
+)
+from cpsbs_jax.records.notices import cut_count
+from cpsbs_jax.records.words import ELSEWHERE, HERE, counted, number, percent, span
 
+TO_FINISH = "give the same command or call again to finish it"
 _WITHIN_NOISE = "That is within the noise."
+_LAST_DIGIT = 1e-3  # as a part of a figure, which is shown to about three digits
 
 
-def headline(records: Sequence[Any], means: Sequence[Estimate]) -> str:
+def headline(records: Sequence[AnyRecord], means: Sequence[Estimate], notes: RunNotes) -> str:
+    inputs = by_input(records)
+    if is_unfinished(notes):
+        return (
+            f"This run is unfinished: it has records for only {counted(len(inputs), 'input')}, so "
+            f"there is no figure over all of them. {TO_FINISH.capitalize()}."
+        )
     if not records:
         return "There are no records."
-    first, inputs = records[0], len({getattr(record, "line", None) for record in records})
-    if isinstance(first, Comparison):
-        return verdict(first)
-    if isinstance(first, Estimate) and first.line is None:  # they are means already
-        return of_mean(first)
-    if means:
+    if isinstance(records[0], Comparison):
+        return verdict(records[0])
+    used = [of_input for of_input in inputs if not is_skipped(of_input)]
+    if means and means[0].method != "mbr":
         return of_mean(means[0])
-    over = f"Over {counted(inputs, 'input')}"
-    if isinstance(first, Sample):
-        count = np.mean([len(own.hypotheses) for own in records if own.hypotheses] or [0])
-        mass = np.mean([found_mass(own) for own in records if own.hypotheses] or [0])
-        found = f"{count:.3g} outputs, which have {_percent(float(mass))}"
-        sets = f"{over}, a set has on average" if len(records) > 1 else "The set has"
-        return f"{sets} {found} of the model's probability between them."
-    if isinstance(first, Answers):
-        tops = [own.answers[0]["probability"] for own in records if own.answers]
-        return f"{over}, the likeliest answer has a probability of {_mean(tops)} on average."
-    if isinstance(first, Score):
-        log_prob = _mean([own.log_prob for own in records])
-        return f"{over}, the given output has a log p of {log_prob} on average."
-    if isinstance(first, Decision):
-        utility = _mean([own.expected_utility for own in records])
-        return f"{over}, the chosen output has an expected utility of {utility} on average."
-    if isinstance(first, Estimate):
-        return "No input has an estimate."
-    return f"{over}, the best output has a score of {_mean([r.score for r in records])} on average."
+    if not used:
+        return "No input has a result."
+    # The corpus score of chosen outputs does not know what was cut.
+    opening = _estimated(means[0]) if means else _without_means(used)
+    every = [record for of_input in used for record in of_input]
+    cut = float(np.mean([cut_share(of_input) for of_input in used]))
+    if cut:
+        return f"{opening}{_but_cut(cut) if cut >= _LAST_DIGIT else ''}."
+    return f"{opening}{_but_some_cut(sum(map(cut_count, every)))}."
+
+
+def _without_means(inputs: list[list[OfInput]]) -> str:
+    records = [record for of_input in inputs for record in of_input]
+    over = f"Over {counted(len(inputs), 'input')}"
+    if samples := [record for record in records if isinstance(record, Sample)]:
+        drawn = [sample for sample in samples if sample.hypotheses]
+        count = np.mean([len(sample.hypotheses) for sample in drawn] or [0])
+        mass = percent(float(np.mean([found_mass(sample) for sample in drawn] or [0])))
+        sets = f"{over}, a set has on average" if len(samples) > 1 else "The set has"
+        return (
+            f"{sets} {count:.3g} outputs, which have {mass} of the model's probability between them"
+        )
+    if answers := [record.answers for record in records if isinstance(record, Answers)]:
+        chance = _mean([listed[0]["probability"] for listed in answers if listed])
+        return f"{over}, the likeliest answer has a probability of {chance} on average"
+    if log_probs := [record.log_prob for record in records if isinstance(record, Score)]:
+        return f"{over}, the given output has a log p of {_mean(log_probs)} on average"
+    if utilities := [record.expected_utility for record in records if isinstance(record, Decision)]:
+        return f"{over}, the chosen output has an expected utility of {_mean(utilities)} on average"
+    if scores := [record.score for record in records if isinstance(record, Rescored)]:
+        return f"{over}, the best output has a score of {_mean(scores)} on average"
+    return "No input has an estimate"
 
 
 def found_mass(sample: Sample) -> float:
@@ -50,50 +87,115 @@ def found_mass(sample: Sample) -> float:
     return min(sum(map(math.exp, lows.values())), 1.0)
 
 
+def cut_share(of_input: Sequence[OfInput]) -> float:
+    """The share of one input's outputs that the length limit cut, by their weights; 0 if unsaid."""
+    drawn = [h for record in of_input for h in getattr(record, "hypotheses", ())]
+    if not drawn:
+        return getattr(of_input[0], "unfinished_mass", None) or 0.0
+    log_weights = np.array([h.log_prob if h.log_weight is None else h.log_weight for h in drawn])
+    weights = np.exp(log_weights - log_weights.max())
+    return float(np.average([not h.finished for h in drawn], weights=weights))
+
+
 def of_mean(mean: Estimate) -> str:
+    cut = _but_some_cut(mean.unfinished)
+    if mean.unfinished_mass:
+        cut = _but_cut(mean.unfinished_mass) if _could_change(mean) else ""
+    return f"{_estimated(mean)}{cut}.{' It is a biased estimate.' * (not mean.unbiased)}"
+
+
+def _estimated(mean: Estimate) -> str:
     name = words.metric_name(mean.metric, mean.method == "mbr")
-    sentence = f"{_subject(name)} is {number(mean.estimate)}"
-    spans = ((HERE, mean.interval), (ELSEWHERE, mean.interval_over_inputs))
-    known = [f"{span(interval)} {where}" for where, interval in spans if interval]
-    intervals = f", with a 95% interval of {', and '.join(known)}" if known else ""
-    return f"{sentence}{intervals}.{' It is a biased estimate.' * (not mean.unbiased)}"
+    opening = f"{_subject(name)} is {number(mean.estimate)}"
+    both = ((HERE, mean.interval), (ELSEWHERE, mean.interval_over_inputs))
+    intervals = {where: interval for where, interval in both if interval}
+    if not intervals:
+        return opening
+    if all(span(interval) == words.UNBOUNDED for interval in intervals.values()):
+        return f"{opening}, with no interval, as unknown values could move it either way"
+    spans = ", and ".join(f"{span(interval)} {where}" for where, interval in intervals.items())
+    if all(end is not None for interval in intervals.values() for end in interval):
+        return f"{opening}, with a 95% interval of {spans}"
+    return f"{opening}, and with 95% confidence it is {spans}"
 
 
-def verdict(found: Comparison) -> str:
-    """Which run is ahead, by how much, and whether that is more than noise."""
-    a, b = found.names or ("a", "b")
-    name = words.metric_name(found.metric, found.of_choices or False)
-    if isinstance(found.difference, list):
-        return f"{_subject(name)} is {number(found.a)} for {a}, and {number(found.b)} for {b}."
-    if not found.difference:
-        return f"{a} and {b} have the same {name}: {number(found.a)}."
-    if noise(found) == _WITHIN_NOISE:
+def _could_change(mean: Estimate) -> bool:
+    """Whether other values for the cut outputs could show in the figure's digits."""
+    within = range_of(mean.metric, mean)
+    if within is None or not all(map(words.is_known, within)):
+        return True
+    reach = (mean.unfinished_mass or 0) * (within[1] - within[0])
+    return not reach < _LAST_DIGIT * np.abs(np.array(mean.estimate, float)).min()
+
+
+def _but_cut(share: float) -> str:
+    return f", but the length limit cut {percent(share)} of the outputs"
+
+
+def _but_some_cut(count: int) -> str:
+    """For records that have a count and no share."""
+    return f", but the length limit cut {counted(count, 'output')}" if count else ""
+
+
+def unsettled(means: Sequence[Estimate]) -> list[str]:
+    """A sentence for each figure whose interval is wide for want of budget."""
+    sentences = []
+    for mean in means:
+        if not mean.unsettled or mean.group is not None:
+            continue
+        inputs = counted(mean.unsettled, "input")
+        if mean.metric == MAJORITY_CORRECT:
+            cause = f"The likeliest answer is not settled on {inputs}"
+        else:
+            cause = f"{mean.metric} is not settled on {inputs}, as it reaches far past the samples"
+        sentences.append(f"{cause}. That widens the interval, and more budget settles it.")
+    return sentences
+
+
+def verdict(gap: Comparison) -> str:
+    """Which run is ahead, by how much, whether that is more than noise, and what was cut."""
+    shares = zip(
+        gap.names or ("a", "b"), (gap.a_unfinished_mass, gap.b_unfinished_mass), strict=True
+    )
+    cut = [f"{percent(share)} of the outputs of {name}" for name, share in shares if share]
+    return _ranked(gap) + (f" The length limit cut {' and '.join(cut)}." if cut else "")
+
+
+def _ranked(gap: Comparison) -> str:
+    a, b = gap.names or ("a", "b")
+    name = words.metric_name(gap.metric, gap.of_choices or False)
+    if isinstance(gap.difference, list):
+        return f"{_subject(name)} is {number(gap.a)} for {a}, and {number(gap.b)} for {b}."
+    if not gap.difference:
+        return f"{a} and {b} have the same {name}: {number(gap.a)}."
+    if noise(gap) == _WITHIN_NOISE:
         return (
-            f"Neither run is clearly ahead. {_subject(name)} is {number(found.a)} for {a} and "
-            f"{number(found.b)} for {b}, and the gap of {number(abs(found.difference))} is within "
+            f"Neither run is clearly ahead. {_subject(name)} is {number(gap.a)} for {a} and "
+            f"{number(gap.b)} for {b}, and the gap of {number(abs(gap.difference))} is within "
             "the noise."
         )
-    sign = words.better_sign(found.metric)
-    runs = [(a, found.a), (b, found.b)][:: 1 if found.difference * (sign or 1) > 0 else -1]
-    (ahead, own), (behind, other) = runs
+    sign = words.better_sign(gap.metric)
+    runs = [(a, gap.a), (b, gap.b)][:: 1 if gap.difference * (sign or 1) > 0 else -1]
+    (ahead, value), (behind, other) = runs
     return (
         f"{ahead} scores {'better' if sign else 'higher'} than {behind} by "
-        f"{number(abs(found.difference))}: its {name} is {number(own)}, against {number(other)}. "
-        f"{noise(found)}"
+        f"{number(abs(gap.difference))}: its {name} is {number(value)}, against {number(other)}. "
+        f"{noise(gap)}"
     )
 
 
-def noise(found: Comparison) -> str:
-    def is_clear(interval: list | None) -> bool:
-        return interval is not None and None not in interval and np.prod(interval) > 0
+def noise(gap: Comparison) -> str:
+    def is_clear(interval: list[Figure] | None) -> bool:
+        low, high = interval or (None, None)
+        return (low is not None and low > 0) or (high is not None and high < 0)
 
-    if isinstance(found.difference, list):
+    if isinstance(gap.difference, list):
         return ""
-    if found.interval is None and found.interval_over_inputs is None:
+    if gap.interval is None and gap.interval_over_inputs is None:
         return "There is no interval, so it is not known whether that is more than noise."
-    if is_clear(found.interval_over_inputs):
+    if is_clear(gap.interval_over_inputs):
         return "That is more than noise, and should hold on other inputs like these."
-    if is_clear(found.interval):
+    if is_clear(gap.interval):
         return f"That is more than noise {HERE}, but {ELSEWHERE} it could go either way."
     return _WITHIN_NOISE
 
@@ -105,8 +207,3 @@ def _subject(name: str) -> str:
 def _mean(values: Sequence[float | None]) -> str:
     known = [value for value in values if value is not None and math.isfinite(value)]
     return number(np.mean(known) if known else None)
-
-
-def _percent(share: float) -> str:
-    """Rounded down, so that only all of it is 100%."""
-    return f"{math.floor(1000 * share + 1e-3) / 10:g}%" if share >= 0.001 else "less than 0.1%"

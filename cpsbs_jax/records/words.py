@@ -1,11 +1,14 @@
-"""Plain words for metrics, figures and settings, for the page, the terminal and notebooks."""
+"""Plain words for metrics and figures, for the page, the terminal and notebooks."""
 
-import json
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+
+from cpsbs_jax.records.kinds import Figure
+from cpsbs_jax.records.run_in_words import what_was_run as what_was_run
 
 HERE, ELSEWHERE = "on these inputs", "on others like them"
+UNBOUNDED = "unbounded"
+SAME_AS_CORRECT = "pass@1"  # records have it, and no table shows it
 
 # A metric's name in a sentence, and what it means.
 _METRICS = {
@@ -51,10 +54,12 @@ TERMS = {
     ELSEWHERE: "The interval for other inputs of the same kind. It also allows for the luck of "
     "which inputs were chosen, and only more inputs narrow it.",
     "biased": "The estimate is a little off on average, though more sampling brings it closer.",
+    "at least, at most": "An interval with one end. Some outputs have no known value, as they "
+    "were cut or not graded, and the metric has no known limit on the other side.",
     "unseen": "The probability of all the outputs that were not found.",
     "gold answer": "An answer that counts as right. A | stands between several.",
     "likeliest answer": "The most probable answer that was found. The mark of right or wrong under "
-    "the row's number is for this answer.",
+    "the row's name is for this answer.",
     "reference": "An output that is known to be good. A | stands between several.",
     " says": "That run's likeliest answer or chosen output.",
     "best output": "The likeliest one, or that with a search's highest score. Open the row to see "
@@ -63,65 +68,6 @@ TERMS = {
     "of similar outputs that were not drawn.",
     "log p": "The natural logarithm of an output's probability. Closer to 0 is more likely.",
     "expected utility": "How similar the chosen output is, on average, to the model's samples.",
-}
-
-_COMMANDS = {
-    "sample": "drew distinct outputs for each input",
-    "score": "worked out the probability of a given output for each input",
-    "estimate": "estimated the average of a metric over all the outputs that the model could give",
-    "answers": "estimated how likely each answer is, for each input",
-    "mbr": "chose for each input the output that agrees best with the model's samples",
-    "rescore": "ranked saved outputs by their probability under one or more models",
-}
-_SETTINGS = {
-    "data": "data set",
-    "references": "reference files",
-    "samples": "saved samples",
-    "model": "model",
-    "served_model": "served as",
-    "backend": "software that ran the model",
-    "revision": "model's revision",
-    "prefix": "text before each input",
-    "references_field": "gold answers' field",
-    "temperature": "temperature (below 1 favours likely outputs)",
-    "max_new_tokens": "most tokens in an output (max_new_tokens)",
-    "cut": "an output that is cut at that limit",
-    "budget": "most outputs drawn for an input",
-    "corpus_error": "error asked for in the main figure (±)",
-    "k": "outputs in a set",
-    "repeats": "independent sets for an input",
-    "method": "name of the sampling algorithm",
-    "metric": "graded by",
-    "pass_at": "tries (k) for pass@k",
-    "majority_at": "voters (k) for maj@k",
-    "chat": "chat template",
-    "regex": "constraint (regex)",
-    "choices": "constraint (choices)",
-    "json_schema": "constraint (JSON schema)",
-    "stop": "stop strings",
-    "top_k": "truncation (top-k)",
-    "top_p": "truncation (top-p)",
-    "min_p": "truncation (min-p)",
-    "epsilon": "truncation (epsilon)",
-    "seed": "random seed",
-}
-_VALUES = {
-    ("cut", "text"): "is graded as it stands",
-    ("cut", "wrong"): "counts as wrong",
-    ("data", "-"): "standard input",
-    ("metric", "exact_match"): "exact_match (by default, case and spacing do not count)",
-}
-# These decide no figure, or another setting that is shown says the same.
-_NOT_SHOWN = ("command", "batch_size", "memory_gb", "model_shards", "server", "concurrency")
-_NOT_SHOWN_IF = {
-    "dtype": "float32",
-    "precision": "highest",
-    "inclusion_runs": 10,
-    "max_repeats": 1000,
-    "estimator": "ht",
-    "top": 1,
-    "tokenize": "13a",
-    "encoding": "utf-8",
 }
 
 
@@ -136,8 +82,8 @@ def explained(metric: str, of_choices: bool = False) -> tuple[str, str]:
         return metric, f"The chance of at least one right answer in {k} tries."
     if kind == "maj" and k:
         return metric, f"The chance that the commonest of {k} sampled answers is right."
-    own = f"expected {metric}", "The average of this run's own metric over the sampled outputs."
-    return (_OF_CHOICES if of_choices else _METRICS).get(metric, own)
+    users = f"expected {metric}", "The average of this run's own metric over the sampled outputs."
+    return (_OF_CHOICES if of_choices else _METRICS).get(metric, users)
 
 
 def better_sign(metric: str) -> int | None:
@@ -148,11 +94,11 @@ def better_sign(metric: str) -> int | None:
     return 1 if is_known and metric not in _NO_BETTER_SIDE else None
 
 
-def number(value: Any) -> str:
+def number(value: Figure) -> str:
     """Rounded once, to what a reader can use."""
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(number, value)) + "]"
-    if value is None or not math.isfinite(value):
+    if not is_known(value):
         return "-"
     if value == 0:
         return "0"
@@ -162,8 +108,31 @@ def number(value: Any) -> str:
     )
 
 
-def span(interval: Sequence[Any] | None) -> str:
-    return f"{number(interval[0])} to {number(interval[1])}" if interval else ""
+def is_known(value: float | None) -> bool:
+    return value is not None and math.isfinite(value)
+
+
+def span(interval: Sequence[Figure] | None, written: Callable[[float], str] = number) -> str:
+    """An interval, either of whose ends may be unknown. A vector has one for each component."""
+    if not interval:
+        return ""
+    low, high = interval
+    if isinstance(low, list) or isinstance(high, list):
+        size = len(low if isinstance(low, list) else high)
+        ends = (end if isinstance(end, list) else [end] * size for end in interval)
+        return "[" + ", ".join(span(pair, written) for pair in zip(*ends, strict=True)) + "]"
+    if is_known(low) and is_known(high):
+        return f"{written(low)} to {written(high)}"
+    if is_known(low):
+        return f"at least {written(low)}"
+    return f"at most {written(high)}" if is_known(high) else UNBOUNDED
+
+
+def percent(share: float) -> str:
+    """Rounded down, so that only all of it is 100%. Weights can sum to more than 1 by chance."""
+    if share < 0.001:
+        return "less than 0.1%"
+    return f"{math.floor(1000 * min(share, 1) + 1e-3) / 10:g}%"
 
 
 def counted(count: int, noun: str) -> str:
@@ -173,38 +142,3 @@ def counted(count: int, noun: str) -> str:
 def cut_outputs(count: int) -> str:
     were = "was" if count == 1 else "were"
     return f"{counted(count, 'sequence')} {were} cut at the limit of max_new_tokens"
-
-
-def purpose(notes: Mapping[str, Any]) -> str:
-    command = notes.get("settings", {}).get("command")
-    return f"The command cpsbs {command} {_COMMANDS[command]}." if command in _COMMANDS else ""
-
-
-def what_was_run(notes: Mapping[str, Any]) -> dict[str, str]:
-    """Every setting that can change a result, by its name in words."""
-    every = {**notes.get("sampled", {}), **notes.get("files", {}), **notes.get("table", {})}
-    every |= {name: own for name, own in notes.get("settings", {}).items() if own is not None}
-    if every.get("budget"):  # it chose these two
-        every |= {"k": None, "repeats": None}
-    shown = {}
-    for name in [*_SETTINGS, *(name for name in every if name not in _SETTINGS)]:
-        value = every.get(name)
-        value = value[0] if isinstance(value, list) and len(value) == 1 else value
-        is_off = value is None or value is False or value in ("", [], {})
-        is_hidden = (
-            name in _NOT_SHOWN or name.endswith("_sha256") or _NOT_SHOWN_IF.get(name) == value
-        )
-        if not is_off and not is_hidden:
-            shown[_SETTINGS.get(name, name.replace("_", " "))] = _as_text(name, value)
-    return shown
-
-
-def _as_text(name: str, value: object) -> str:
-    if value is True:
-        return "yes"
-    if isinstance(value, list) and name not in ("stop", "choices", "shots"):
-        return ", ".join(map(str, value))
-    if isinstance(value, str) and name != "stop":
-        is_hash = name == "revision" and value.isalnum()
-        return value[:12] if is_hash else _VALUES.get((name, value), value)
-    return json.dumps(value, ensure_ascii=False)

@@ -1,63 +1,90 @@
 """What a page shows, as plain data for its script. Every figure is already in its words."""
 
+import dataclasses
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
-from cpsbs_jax.records import summary, words
+from cpsbs_jax.records import folders, run_in_words, summary, words
+from cpsbs_jax.records.by_input import (
+    AnyRecord,
+    OfInput,
+    RunNotes,
+    by_input,
+    is_skipped,
+    is_unfinished,
+)
 from cpsbs_jax.records.figures import range_of
 from cpsbs_jax.records.kinds import Comparison, Estimate
-from cpsbs_jax.records.notices import WARNINGS, Notices
-from cpsbs_jax.records.page.rows import Data, table_of
-from cpsbs_jax.records.results import corpus_means
-from cpsbs_jax.records.words import ELSEWHERE, HERE, number, span
+from cpsbs_jax.records.notices import warning_text
+from cpsbs_jax.records.page.rows import Data, table_of_gaps, table_of_inputs
+from cpsbs_jax.records.page.run_warnings import RunWarnings
+from cpsbs_jax.records.results import means_shown
+from cpsbs_jax.records.words import ELSEWHERE, HERE, counted, number, span
 
 _BARS = 10
 
 
-def content(records: Sequence[Any], notes: Mapping[str, Any]) -> Data:
+def content(records: Sequence[AnyRecord], notes: RunNotes) -> Data:
     """`notes` are those of the run, if it has any."""
-    is_comparison = bool(records) and isinstance(records[0], Comparison)
-    are_means = bool(records) and isinstance(records[0], Estimate) and records[0].line is None
-    means = records if are_means else corpus_means(records)
-    data: Data = {"headline": summary.headline(records, means), "purpose": words.purpose(notes)}
-    data["table"] = table_of(records) if records and not are_means else None
-    data |= (
-        _of_comparison(records) if is_comparison else _of_run(records, means, notes, data["table"])
-    )
-    if notes.get("complete") is False:
-        data["warnings"].insert(0, "the run did not finish, so inputs are missing")
-    data["warnings"] = [f"{own[:1].upper()}{own[1:]}." for own in data["warnings"]]
-    data["terms"] = _terms(data, records if is_comparison else means)
+    means = means_shown(records, notes)
+    gaps = [
+        _without_folders(record)
+        for record in records
+        if isinstance(record, Comparison) and record.metric != words.SAME_AS_CORRECT
+    ]
+    data = _of_comparison(gaps) if gaps else _of_run(by_input(records), means, notes)
+    data["headline"] = summary.headline(gaps or records, means, notes)
+    data["warnings"] = [f"{text[:1].upper()}{text[1:]}." for text in data["warnings"]]
+    data["terms"] = _terms(data, gaps or means)
     return data
 
 
-def _of_run(
-    records: Sequence[Any], means: Sequence[Estimate], notes: Mapping[str, Any], table: Data | None
-) -> Data:
-    figures = [_figure(mean, means) for mean in means if mean.metric != "pass@1"]
-    settings = [[name, value] for name, value in words.what_was_run(notes).items()]
+def _of_run(inputs: list[list[OfInput]], means: Sequence[Estimate], notes: RunNotes) -> Data:
+    warnings = RunWarnings(inputs, notes)
+    table = table_of_inputs(inputs, notes, warnings.by_line) if inputs else None
+    used = [of_input[0] for of_input in inputs if not is_skipped(of_input)]
+    sizes = Counter(getattr(record, "group", None) for record in used)
+    figures = [_figure(mean, means, sizes) for mean in means]
+    header = ["figure", "value", f"95% interval {HERE}", ELSEWHERE]
+    settings = run_in_words.what_was_run(notes)
+    picture = _histogram(table, next(iter(means), None)) if table else None
     return {
-        "picture": table and _histogram(table, means[0] if means else None),
-        "figures": [["figure", "value", f"95% interval {HERE}", ELSEWHERE], *figures]
-        if means
-        else [],
-        "settings": settings,
-        "warnings": list(dict.fromkeys([*notes.get("warnings", ()), *Notices(records).messages()])),
+        "facts": _facts(settings, len(used), len(inputs) - len(used)),
+        "purpose": run_in_words.purpose(notes),
+        "picture": None if is_unfinished(notes) else picture,
+        "figures": [header, *figures] if means else [],
+        "unsettled": summary.unsettled(means),
+        "settings": list(settings.items()),
+        "warnings": warnings.messages,
         "tableTitle": "Each input",
+        "table": table,
     }
 
 
-def _figure(mean: Estimate, means: Sequence[Estimate]) -> list[str]:
-    rivals = {(own.method, own.estimator) for own in means if own.metric == mean.metric}
+def _facts(settings: Mapping[str, str], used: int, skipped: int) -> list[tuple[str, str]]:
+    """What a reader needs before any figure: which model, on how many of which inputs."""
+    count = f"{used:,}" + f", and {skipped:,} skipped" * bool(skipped)
+    facts = {
+        "Model": settings.get("served as") or settings.get("model"),
+        "Saved samples": None if "model" in settings else settings.get("saved samples"),
+        "Data set": settings.get("data set"),
+        "Inputs": count if used or skipped else None,
+    }
+    return [(name, value) for name, value in facts.items() if value]
+
+
+def _figure(mean: Estimate, means: Sequence[Estimate], sizes: Counter[str | None]) -> list[str]:
+    rivals = {(other.method, other.estimator) for other in means if other.metric == mean.metric}
     remarks = [f"{mean.method}, {mean.estimator}"] * (len(rivals) > 1)
-    remarks += [f"group {mean.group}"] * (mean.group is not None) + ["biased"] * (not mean.unbiased)
-    name = words.metric_name(mean.metric, mean.method == "mbr") + "".join(
-        f" ({r})" for r in remarks
-    )
+    if mean.group is not None:
+        size = f", {counted(sizes[mean.group], 'input')}" if sizes[mean.group] else ""
+        remarks.append(f"group {mean.group}{size}")
+    remarks += ["biased"] * (not mean.unbiased)
+    name = words.metric_name(mean.metric, mean.method == "mbr")
     return [
-        name,
+        name + "".join(f" ({remark})" for remark in remarks),
         number(mean.estimate),
         span(mean.interval) or "-",
         span(mean.interval_over_inputs) or "-",
@@ -75,6 +102,7 @@ def _histogram(table: Data, mean: Estimate | None) -> Data | None:
     within = (
         range_of(mean.metric, mean) if mean and is_mean else (0, 1) if name == "unseen" else None
     )
+    within = within if within and all(map(words.is_known, within)) else None
     counts, edges = np.histogram(np.clip(known, *within) if within else known, _BARS, within)
     return {
         "caption": f"The number of inputs, by their {name}{' probability' * (name == 'unseen')}",
@@ -83,23 +111,29 @@ def _histogram(table: Data, mean: Estimate | None) -> Data | None:
     }
 
 
+def _without_folders(gap: Comparison) -> Comparison:
+    """A run may be named by its model's path, and an older comparison has paths as settings."""
+    names = [folders.without_folders(name) for name in gap.names]
+    settings = list(map(run_in_words.stored_without_folders, gap.settings))
+    return dataclasses.replace(gap, names=names if len(set(names)) > 1 else [], settings=settings)
+
+
 def _of_comparison(records: Sequence[Comparison]) -> Data:
     first = records[0]
     a, b = first.names or ["a", "b"]
     header = ["figure", a, b, f"{a} − {b}", f"95% interval {HERE}", ELSEWHERE, "is it noise?"]
     figures = [
         [
-            words.metric_name(own.metric, own.of_choices or False)
-            + " (biased)" * (not own.unbiased),
-            *map(number, (own.a, own.b, own.difference)),
-            *(span(interval) or "-" for interval in (own.interval, own.interval_over_inputs)),
-            summary.noise(own),
+            words.metric_name(gap.metric, gap.of_choices or False)
+            + " (biased)" * (not gap.unbiased),
+            *map(number, (gap.a, gap.b, gap.difference)),
+            *(span(interval) or "-" for interval in (gap.interval, gap.interval_over_inputs)),
+            summary.noise(gap),
         ]
-        for own in records
-        if own.metric != "pass@1"
+        for gap in records
     ]
-    codes = dict.fromkeys(code for own in records for code in own.warnings)
-    warnings = [WARNINGS.get(code, code.replace("_", " ")) for code in codes]
+    codes = dict.fromkeys(code for gap in records for code in gap.warnings)
+    warnings = list(map(warning_text, codes))
     for name, cut in ((a, first.a_unfinished_mass), (b, first.b_unfinished_mass)):
         warnings += [f"the length limit cut {cut:.0%} of the outputs of {name}"] if cut else []
     name, shown = words.metric_name(first.metric, first.of_choices or False), len(first.rows)
@@ -112,19 +146,22 @@ def _of_comparison(records: Sequence[Comparison]) -> Data:
         "figures": [header, *figures],
         "settings": _side_by_side(first.settings, a, b),
         "warnings": warnings,
+        "table": table_of_gaps(first),
         "tableTitle": f"The {words.counted(shown, 'input')} on which the {name} differs most",
     }
 
 
-def _gap(found: Comparison, name: str, a: str, b: str) -> Data | None:
-    if isinstance(found.difference, list):
+def _gap(gap: Comparison, name: str, a: str, b: str) -> Data | None:
+    if isinstance(gap.difference, list):
         return None
-    intervals = {HERE: found.interval, ELSEWHERE: found.interval_over_inputs}
+    intervals = {HERE: gap.interval, ELSEWHERE: gap.interval_over_inputs}
     return {
         "caption": f"The {name} of {a} minus that of {b}, with 95% intervals. "
         "If one crosses 0, the gap may be noise.",
-        "value": found.difference,
-        "intervals": [[f"{where}: {span(own)}", *own] for where, own in intervals.items() if own],
+        "value": gap.difference,
+        "intervals": [
+            [f"{where}: {span(ends)}", *ends] for where, ends in intervals.items() if ends
+        ],
         "sides": [f"← {b} is higher", "0", f"{a} is higher →"],
     }
 
@@ -142,13 +179,14 @@ def _side_by_side(settings: Sequence[Mapping[str, str]], a: str, b: str) -> list
 def _terms(data: Data, figures: Sequence[Estimate | Comparison]) -> dict[str, str]:
     """The meaning of each term that this page uses."""
     terms = {}
-    for own in (own for own in figures if own.metric != "pass@1"):
-        of_choices = own.of_choices if isinstance(own, Comparison) else own.method == "mbr"
-        name, meaning = words.explained(own.metric, of_choices or False)
+    for figure in figures:
+        of_choices = figure.of_choices if isinstance(figure, Comparison) else figure.method == "mbr"
+        name, meaning = words.explained(figure.metric, of_choices or False)
         terms[name] = meaning
     table = data["table"] or {"texts": [], "figures": [], "rows": []}
     cells = (cell for row in data["figures"] for cell in row)
     used = " ".join([*table["texts"], *table["figures"], *cells])
-    used += " 95% interval" * any("answers" in row for row in table["rows"][:1])
-    used += " weight" * any("samples" in row for row in table["rows"][:1])
+    used += " 95% interval" * any("answers" in row for row in table["rows"])
+    used += " weight" * any("samples" in row for row in table["rows"])
+    used += " at least, at most" * ("at least" in used or "at most" in used)
     return terms | {term.strip(): meaning for term, meaning in words.TERMS.items() if term in used}

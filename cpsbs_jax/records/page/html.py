@@ -5,12 +5,12 @@ import hashlib
 import html
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 from cpsbs_jax.records import paths
+from cpsbs_jax.records.by_input import AnyRecord, RunNotes
 from cpsbs_jax.records.jsonl import Stored, each_record, notes_of, to_json
 from cpsbs_jax.records.page.content import content
 
@@ -18,12 +18,12 @@ _OUR_PAGE = re.compile(rb'<!doctype html>.*?<main></main>\s<script type="applica
 
 
 def report(
-    input: Stored[Any], output: paths.Name, encoding: str = "utf-8", overwrite: bool = False
+    input: Stored[AnyRecord], output: paths.Name, encoding: str = "utf-8", overwrite: bool = False
 ) -> None:
     """Writes one HTML page that needs no network.
 
     Args:
-        input: The records of any text-level call, or their file.
+        input: The records of one text-level call, or their file.
         output: The page's path.
         encoding: That of the records' file.
         overwrite: Whether to replace a file that is no page of ours.
@@ -40,7 +40,7 @@ def report(
     paths.write_text(output, text, overwrite or is_ours)
 
 
-def page(records: Sequence[Any], title: str, notes: Mapping[str, Any]) -> str:
+def page(records: Sequence[AnyRecord], title: str, notes: RunNotes) -> str:
     """`notes` are those of the run, if it has any."""
     try:
         data = content(records, notes)

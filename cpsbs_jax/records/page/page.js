@@ -4,38 +4,69 @@ const data = JSON.parse(document.getElementById("data").textContent);
 const ROWS_AT_A_TIME = 100;
 const ANSWERS_AT_FIRST = 8;
 // A long text shows its start and its end, as a question often follows a passage.
-const [START, END] = [60, 140];
+const [START, END, GAP] = [60, 140, " … "];
+const UNITS_READ = 2000; // of each end of a text, to find those characters
+const AROUND_A_MATCH = 40;
+const OUTPUTS_AT_FIRST = 10;
 
-function make(tag, className, ...children) {
-  const element = document.createElement(tag);
+function make(kind, className, ...children) {
+  const element = document.createElement(kind);
   if (className) element.className = className;
   element.append(...children);
   return element;
 }
 
 // Users' text runs in its own direction.
-function text(tag, value) {
-  const element = make(tag, "text", value);
+function text(kind, value) {
+  const element = make(kind, "text", value);
   element.dir = "auto";
   return element;
 }
 
 const muted = (value) => make("span", "muted", value);
+const tag = (value) => make("span", "tag", value);
 const section = (title, ...parts) => make("section", "", make("h2", "", title), ...parts);
 const percent = (share) => `${100 * Math.min(Math.max(share, 0), 1)}%`;
 const weight = (value) => (value >= 0.001 ? value.toFixed(3) : value.toExponential(1));
 const more = (list) => (list.more ? [make("div", "muted", `${list.more} more are in the records`)] : []);
 
+// Characters are counted as a reader sees them, so that no emoji is split.
+const segmenter = new Intl.Segmenter();
+const characters = (value) => Array.from(segmenter.segment(value), (each) => each.segment);
+
 function shortened(value) {
-  if (value.length <= START + END) return value;
-  const characters = [...value];
-  return `${characters.slice(0, START).join("")} … ${characters.slice(-END).join("")}`;
+  const longestWhole = START + END + GAP.length;
+  if (value.length <= longestWhole) return value;
+  const ends = value.length > 2 * UNITS_READ ? value.slice(0, UNITS_READ) + GAP + value.slice(-UNITS_READ) : value;
+  const seen = characters(ends);
+  return seen.length <= longestWhole ? ends : seen.slice(0, START).join("") + GAP + seen.slice(-END).join("");
+}
+
+// What the reader searches for, as a pattern for each word.
+let wanted = [];
+const patternOf = (word) => new RegExp(word.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&"), "iu");
+
+// Users' text, with what the search matches in it marked.
+function marked(kind, value) {
+  const element = text(kind, value);
+  if (!wanted.length) return element;
+  const parts = value.split(new RegExp(`(${wanted.map((word) => word.source).join("|")})`, "iu"));
+  element.replaceChildren(...parts.map((part, i) => (i % 2 ? make("mark", "", part) : part)));
+  return element;
 }
 
 function placed(className, from, to) {
   const element = make("div", className);
   element.style.left = percent(from);
   element.style.width = percent(to - from);
+  return element;
+}
+
+// An end that is not known runs to the edge, and has no stroke there.
+function intervalMark(low, high, place = (at) => at) {
+  const element = placed("interval", low === null ? 0 : place(low), high === null ? 1 : place(high));
+  element.classList.toggle("open-low", low === null);
+  element.classList.toggle("open-high", high === null);
   return element;
 }
 
@@ -57,14 +88,14 @@ function gap({ value, intervals, sides }) {
   const reach = 1.15 * Math.max(Math.abs(value), ...intervals.flatMap((each) => each.slice(1).map(Math.abs))) || 1;
   const place = (at) => 0.5 + at / reach / 2;
   const lines = intervals.map(([label, low, high]) => {
-    const marks = [placed("zero", 0.5, 0.5), placed("interval", place(low), place(high)), placed("dot", place(value), place(value))];
+    const marks = [placed("zero", 0.5, 0.5), intervalMark(low, high, place), placed("dot", place(value), place(value))];
     return make("div", "answer", muted(label), make("div", "track", ...marks));
   });
   return [...lines, make("div", "axis", ...sides.map(muted))];
 }
 
-function picture(own) {
-  return make("figure", "", make("figcaption", "", own.caption), ...(own.counts ? histogram(own) : gap(own)));
+function picture(drawn) {
+  return make("figure", "", make("figcaption", "", drawn.caption), ...(drawn.counts ? histogram(drawn) : gap(drawn)));
 }
 
 // On a phone a row becomes a card, in which each cell shows its column's name.
@@ -86,16 +117,25 @@ const definitions = (pairs) => make("dl", "", ...pairs.flatMap(([name, value]) =
 
 function answerBar([answer, [figure, span, probability], interval, isRight]) {
   const track = make("div", "track", placed(isRight ? "bar right" : "bar", 0, probability));
-  if (interval.length) track.append(placed("interval", ...interval));
+  if (interval.length) track.append(intervalMark(...interval));
   const figures = ` ${isRight ? "✓ right, " : ""}${figure}${span ? ` (${span})` : ""}`;
   return make("div", "answer", text("span", answer || "(empty)"), muted(figures), track);
 }
 
 function answerBars(list) {
   const isShown = (entry, rank) => rank < ANSWERS_AT_FIRST || entry[3];
-  const others = [...list.entries.filter((...own) => !isShown(...own)).map(answerBar), ...more(list)];
+  const others = [...list.entries.filter((entry, rank) => !isShown(entry, rank)).map(answerBar), ...more(list)];
   const folded = make("details", "", make("summary", "muted", "the others"), ...others);
   return [...list.entries.filter(isShown).map(answerBar), ...(others.length ? [folded] : [])];
+}
+
+function outputList(list) {
+  const line = ([output, share, isCut]) =>
+    make("li", "", muted(weight(share)), make("div", "", text("span", output || "(empty)"), ...(isCut ? [" ", tag("cut")] : [])));
+  const listed = (entries) => make("ul", "outputs", ...entries.map(line));
+  const others = list.entries.slice(OUTPUTS_AT_FIRST);
+  const folded = make("details", "", make("summary", "muted", "the others"), listed(others));
+  return [listed(list.entries.slice(0, OUTPUTS_AT_FIRST)), ...(others.length ? [folded] : []), ...more(list)];
 }
 
 // A tree over words. A node's weight is that of all the samples that begin with its prefix.
@@ -132,11 +172,17 @@ function details(row) {
   const part = (title, ...parts) => make("section", "", make("h3", "", title), ...parts);
   const whole = data.table.texts.map((name, i) => [name, row.texts[i]]).filter(([, value]) => value);
   const figures = Object.entries(row.more || {}).map(([name, [figure, span]]) => [name, span ? `${figure} (${span})` : figure]);
-  const notes = (row.notes || []).map((note) => make("p", "warning", note));
+  const notes = (row.notes || []).map((note) => make("p", "warning text", `${note[0].toUpperCase()}${note.slice(1)}.`));
   const parts = [part("In full", definitions([...whole, ...figures]), ...notes)];
-  if (row.answers) parts.push(part("Each answer's probability, with its 95% interval", ...answerBars(row.answers)));
-  if (row.samples) parts.push(part("The outputs by how they begin, with their weights", ...prefixTree(row.samples.entries), ...more(row.samples)));
-  if (row.top) {
+  if (row.answers?.entries.length) {
+    const estimates = "The bars are estimates. The outputs that were drawn also stand for the unseen ones, so the bars can sum to 1 however much is unseen.";
+    parts.push(part("Each answer's probability, with its 95% interval", ...answerBars(row.answers), make("p", "muted", estimates)));
+  }
+  if (row.samples?.entries.length) {
+    const tree = make("details", "tree", make("summary", "muted", "by how they begin"), ...prefixTree(row.samples.entries));
+    parts.push(part("The outputs, with their weights", ...outputList(row.samples), tree));
+  }
+  if (row.top?.entries.length) {
     const line = ([output, score]) => make("div", "", muted(`${score} `), text("span", output));
     parts.push(part("The best candidates", ...row.top.entries.map(line), ...more(row.top)));
   }
@@ -149,16 +195,52 @@ function details(row) {
 
 const opened = new Map(); // A row stays open, as it was left, through sorting and searching.
 
+// Each text that a search looks in, with the name of its place.
+function searched(row) {
+  const lists = [["an answer", row.answers], ["an output", row.samples], ["a candidate", row.top]];
+  return [
+    [`the ${data.table.labelName}`, row.label],
+    ...row.texts.map((value, i) => [`the ${data.table.texts[i]}`, value]),
+    ...lists.flatMap(([place, list]) => (list?.entries || []).map(([value]) => [place, value])),
+  ];
+}
+
+// Where the search matched, for each word that the closed row does not show.
+function hiddenMatches(row) {
+  const shown = [row.label, ...row.texts].map(shortened).join("\n");
+  return wanted.filter((word) => !word.test(shown)).map((word) => {
+    const [place, value] = searched(row).find(([, each]) => word.test(each));
+    const match = word.exec(value);
+    const [from, to] = [Math.max(match.index - AROUND_A_MATCH, 0), match.index + match[0].length + AROUND_A_MATCH];
+    const excerpt = `${from ? "…" : ""}${value.slice(from, to).toWellFormed()}${to < value.length ? "…" : ""}`;
+    return make("div", "match", muted(`In ${place}: `), marked("span", excerpt));
+  });
+}
+
+function nameCell(row) {
+  const verdict = row.right === null ? [] : [make("div", row.right ? "good" : "muted", row.right ? "✓ right" : "✗ wrong")];
+  const tags = (row.tags || []).map((name) => make("div", "", tag(name)));
+  return cell("", "first", make("div", "name", marked("span", shortened(row.label))), ...verdict, ...tags);
+}
+
+function skippedRow(row) {
+  const reason = cell("", "muted", "Skipped, as it is blank.");
+  reason.colSpan = row.texts.length + row.figures.length || 1;
+  reason.append(...row.texts.filter((value) => value.trim()).flatMap((value) => [" · ", marked("span", shortened(value))]));
+  return make("tr", "skipped", nameCell(row), reason);
+}
+
 function inputRow(row) {
+  if (row.skipped) return [skippedRow(row)];
   const { texts, figures } = data.table;
-  const mark = row.right === null ? [] : [make("div", row.right ? "good" : "muted", row.right ? "✓ right" : "✗ wrong")];
   const line = make(
     "tr",
     "input",
-    cell("", "first", text("span", shortened(row.label)), ...mark),
-    ...row.texts.map((value, i) => cell(texts[i], "words", text("div", shortened(value)))),
+    nameCell(row),
+    ...row.texts.map((value, i) => cell(texts[i], "words", marked("div", shortened(value)))),
     ...row.figures.map(([figure, note], i) => cell(figures[i], "figure", make("div", "", figure), muted(note))),
   );
+  (line.querySelector(".words") || line.firstChild).append(...hiddenMatches(row));
   line.tabIndex = 0;
   line.ariaExpanded = String(opened.has(row));
   const toggle = () => {
@@ -180,69 +262,100 @@ function inputRow(row) {
   return opened.has(row) ? [line, opened.get(row)] : [line];
 }
 
-function searchable(row) {
-  const listed = [row.answers, row.samples, row.top].flatMap((list) => (list ? list.entries.map(([own]) => own) : []));
-  return [row.label, ...row.texts, ...listed].join("\n").toLowerCase();
+const FILTERS = {
+  "All rows": () => true,
+  "Likeliest answer is right": (row) => row.right === true,
+  "Likeliest answer is wrong": (row) => row.right === false,
+  "With a warning or cut outputs": (row) => Boolean(row.tags),
+};
+
+// Rows that have no value come last, whichever way a column is sorted.
+function sorted(rows, column, sign) {
+  const collator = new Intl.Collator(undefined, { numeric: true });
+  const keyOf = (row) => [row.label, ...row.texts, ...row.figures.map(([, , value]) => value)][column] ?? null;
+  const keyed = rows.map((row) => [keyOf(row), row]);
+  keyed.sort(([a], [b]) => {
+    if (a === null || b === null) return (a === null) - (b === null);
+    return sign * (typeof a === "number" ? a - b : collator.compare(a, b));
+  });
+  return keyed.map(([, row]) => row);
 }
 
-function inputTable({ texts, figures, rows }) {
+function inputTable({ labelName, texts, figures, rows }) {
   const [body, search, only, count, next] = [make("tbody"), make("input"), make("select"), make("span", "muted"), make("button")];
-  const haystack = new Map(rows.map((row) => [row, searchable(row)]));
-  let [order, limit] = [rows, ROWS_AT_A_TIME];
+  const haystack = new Map(rows.map((row) => [row, searched(row).map(([, value]) => value).join("\n")]));
+  // The view is kept in the browser's history, so that Back restores the controls and the table alike.
+  const view = { search: "", filter: "All rows", column: null, sign: 1, limit: ROWS_AT_A_TIME, ...history.state };
+  let order = view.column === null ? rows : sorted(rows, view.column, view.sign);
 
+  // Returns the first line of each row that is shown.
   function draw() {
-    const wanted = search.value.toLowerCase().split(/\s+/);
-    const isKept = (row) => !only.value || String(row.right) === only.value;
-    const found = order.filter((row) => isKept(row) && wanted.every((word) => haystack.get(row).includes(word)));
-    body.replaceChildren(...found.slice(0, limit).flatMap(inputRow));
-    count.textContent = `${found.length.toLocaleString("en")} of ${rows.length.toLocaleString("en")} rows match`;
-    next.hidden = found.length <= limit;
+    wanted = view.search.split(/\s+/).filter(Boolean).map(patternOf);
+    const matching = order.filter((row) => FILTERS[view.filter](row) && wanted.every((word) => word.test(haystack.get(row))));
+    const lines = matching.slice(0, view.limit).map(inputRow);
+    body.replaceChildren(...lines.flat());
+    count.textContent = `${matching.length.toLocaleString("en")} of ${rows.length.toLocaleString("en")} rows match`;
+    next.hidden = matching.length <= view.limit;
+    headers.forEach((header, column) => (header.ariaSort = column !== view.column ? null : view.sign > 0 ? "ascending" : "descending"));
+    history.replaceState(view, "");
+    return lines.map(([first]) => first);
   }
 
-  const collator = new Intl.Collator(undefined, { numeric: true });
-  const keys = [(row) => row.label, ...texts.map((_, i) => (row) => row.texts[i]), ...figures.map((_, i) => (row) => row.figures[i][2])];
-  function sortBy(key, header) {
-    const sign = header.ariaSort === "ascending" ? -1 : 1;
-    for (const other of headers) other.removeAttribute("aria-sort");
-    header.ariaSort = sign > 0 ? "ascending" : "descending";
-    order = [...rows].sort((one, other) => {
-      const [a, b] = [key(one), key(other)];
-      if (a === null || b === null) return (a === null) - (b === null);
-      return sign * (typeof a === "number" ? a - b : collator.compare(a, b));
-    });
+  function sortBy(column) {
+    Object.assign(view, { column, sign: view.column === column ? -view.sign : 1 });
+    order = sorted(rows, column, view.sign);
     draw();
+    if (table.getBoundingClientRect().top < 0) table.scrollIntoView();
   }
 
-  const headers = ["row", ...texts, ...figures].map((name, column) => {
+  function showMore() {
+    const [shown, position] = [view.limit, scrollY];
+    view.limit += ROWS_AT_A_TIME;
+    const firstNew = draw()[shown];
+    scrollTo(0, position);
+    firstNew.tabIndex = 0;
+    firstNew.focus();
+  }
+
+  const headers = [labelName, ...texts, ...figures].map((name, column) => {
     const header = make("th", "", make("button", "", name));
-    header.addEventListener("click", () => sortBy(keys[column], header));
+    header.addEventListener("click", () => sortBy(column));
     return header;
   });
-  only.append(new Option("All rows", ""), new Option("Likeliest answer is right", "true"), new Option("Likeliest answer is wrong", "false"));
+  const table = make("table", "inputs", make("thead", "", make("tr", "", ...headers)), body);
+  const isOffered = ([name, keeps]) => (name.startsWith("Likeliest") ? rows.some((row) => row.right !== null) : rows.some(keeps));
+  only.append(...Object.entries(FILTERS).filter(isOffered).map(([name]) => new Option(name)));
   only.ariaLabel = "Which rows to show";
-  only.hidden = rows.every((row) => row.right === null);
+  only.hidden = only.length === 1;
   search.type = "search";
   search.placeholder = search.ariaLabel = "Search the texts";
+  for (const [name, control] of Object.entries({ search, filter: only })) {
+    control.autocomplete = "off"; // or the browser would put values back without telling the table
+    control.value = view[name];
+    control.addEventListener("input", () => {
+      view[name] = control.value;
+      draw();
+    });
+  }
+  view.filter = only.value ||= "All rows"; // a reloaded page may be of other records
   count.role = "status";
   next.textContent = "Show more";
-  for (const control of [search, only]) control.addEventListener("input", draw);
-  next.addEventListener("click", () => {
-    limit += ROWS_AT_A_TIME;
-    draw();
-  });
+  next.addEventListener("click", showMore);
   draw();
-  const hasIntervals = rows.some((row) => row.figures.some(([, note]) => note.includes(" to ")));
+  const hasIntervals = rows.some((row) => row.figures.some(([, note]) => /\d/.test(note)));
   const hint = `Select a row to open it, and a heading to sort.${hasIntervals ? " Under a figure stands its 95% interval." : ""}`;
-  const table = make("table", "inputs", make("thead", "", make("tr", "", ...headers)), body);
   return [make("div", "muted", hint), make("div", "controls", search, only, count), table, make("p", "", next)];
 }
 
+const fact = ([name, value]) => make("span", "", muted(`${name} `), text("span", value));
+const unsettled = (data.unsettled || []).map((sentence) => make("p", "warning", sentence));
 const settings = data.settings[0]?.length > 2 ? plainTable(data.settings) : definitions(data.settings);
 document.querySelector("main").append(
   make("p", "headline", data.headline),
+  ...(data.facts?.length ? [make("p", "facts", ...data.facts.map(fact))] : []),
   ...(data.picture ? [picture(data.picture)] : []),
   ...data.warnings.map((warning) => make("p", "warning text", warning)),
-  ...(data.figures.length ? [section("Over all inputs", plainTable(data.figures))] : []),
+  ...(data.figures.length ? [section("Over all inputs", plainTable(data.figures), ...unsettled)] : []),
   make(
     "div",
     data.settings[0]?.length > 2 ? "" : "beside",

@@ -2,19 +2,30 @@
 
 import itertools
 import math
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from cpsbs_jax.records import summary, words
+from cpsbs_jax.records import folders, summary, words
+from cpsbs_jax.records.by_input import OfInput, RunNotes, is_of_table, is_skipped
 from cpsbs_jax.records.figures import chances_of
-from cpsbs_jax.records.kinds import Answers, Comparison, Decision, Estimate, Rescored, Sample, Score
-from cpsbs_jax.records.notices import WARNINGS
+from cpsbs_jax.records.kinds import (
+    Answers,
+    Comparison,
+    Decision,
+    Estimate,
+    Figure,
+    Rescored,
+    Sample,
+    Score,
+)
+from cpsbs_jax.records.notices import cut_count, warning_text
 
-Data = dict[str, Any]
+Data = dict[str, Any]  # JSON, for the page's script
 # The lists of answers and samples share this many characters, evenly between the inputs.
 _LIST_CHARACTERS, _LEAST_LISTED, _ENTRY_CHARACTERS = 6_000_000, 2, 40
 _FIGURE_COLUMNS = 3
+_DIGITS_OF_BARS = 4
 
 
 class Cell(NamedTuple):
@@ -25,7 +36,7 @@ class Cell(NamedTuple):
     value: float | None = None
 
     @classmethod
-    def of(cls, value: Any, interval: Sequence[Any] | None = None) -> "Cell":
+    def of(cls, value: Figure, interval: Sequence[Figure] | None = None) -> "Cell":
         is_number = isinstance(value, int | float) and math.isfinite(value)
         return cls(words.number(value), words.span(interval), value if is_number else None)
 
@@ -37,25 +48,42 @@ class Row(NamedTuple):
     is_right: bool | None = None
 
 
-def table_of(records: Sequence[Any]) -> Data:
+def table_of_inputs(
+    inputs: list[list[OfInput]], notes: RunNotes, warnings: Mapping[int, list[str]]
+) -> Data:
+    """`warnings` are those that no record carries, by line."""
+    room, is_audio = _LIST_CHARACTERS // len(inputs), "audio_folder" in notes
+    labelled = []
+    for records in inputs:
+        first = records[0]
+        row = Row({}, {}, {"skipped": True})
+        if not is_skipped(records):
+            row = _KINDS[type(first)](records, room)
+        details = row.details | _remarks(records, warnings.get(first.line or 0, []))
+        row = row._replace(texts=_given(first, is_audio) | row.texts, details=details)
+        labelled.append((first.line if first.id is None else first.id, row))
+    has_ids = any(records[0].id is not None for records in inputs)
+    return _table("id" if has_ids else "row" if is_of_table(notes) else "line", labelled)
+
+
+def table_of_gaps(comparison: Comparison) -> Data:
+    labelled = [(row["input"], _of_difference(comparison, row)) for row in comparison.rows]
+    return _table("row", labelled)
+
+
+def _table(label_name: str, labelled: Sequence[tuple[object, Row]]) -> Data:
     """The columns that any input has something in, and the rows."""
-    if isinstance(records[0], Comparison):
-        labelled = [(str(own["input"]), _of_difference(records[0], own)) for own in records[0].rows]
-    else:
-        lines = [list(own) for _, own in itertools.groupby(records, lambda record: record.line)]
-        room = _LIST_CHARACTERS // len(lines)
-        labelled = [
-            (_label(own[0]), _with_common(own, _KINDS[type(own[0])](own, room))) for own in lines
-        ]
     rows = [row for _, row in labelled]
-    texts = list(dict.fromkeys(name for row in rows for name, text in row.texts.items() if text))
+    filled = {name for row in rows for name, text in row.texts.items() if text}
+    texts = list(dict.fromkeys(name for row in rows for name in row.texts if name in filled))
     figures = list(dict.fromkeys(name for row in rows for name in row.figures))
     return {
+        "labelName": label_name,
         "texts": texts,
         "figures": figures,
         "rows": [
             {
-                "label": label,
+                "label": folders.shown_source(str(label)),
                 "texts": [row.texts.get(name, "") for name in texts],
                 "figures": [row.figures.get(name, Cell("-")) for name in figures],
                 "right": row.is_right,
@@ -66,24 +94,28 @@ def table_of(records: Sequence[Any]) -> Data:
     }
 
 
-def _label(record: Any) -> str:
-    return str(record.line if record.id is None else record.id)
+def _given(record: OfInput, is_audio: bool) -> dict[str, str]:
+    """The texts that came with an input."""
+    gold = "gold answer" if isinstance(record, Answers) else "reference"
+    return {
+        "input": folders.shown_source(record.source or "", is_audio),
+        "group": getattr(record, "group", None) or "",
+        gold: " | ".join(getattr(record, "references", ())),
+    }
 
 
-def _with_common(records: list[Any], row: Row) -> Row:
-    first = records[0]
-    texts = {"input": first.source or "", "group": getattr(first, "group", None) or ""}
-    gold = "gold answer" if isinstance(first, Answers) else "reference"
-    texts[gold] = " | ".join(getattr(first, "references", ()))
-    codes = dict.fromkeys(code for own in records for code in getattr(own, "warnings", ()))
-    notes = [WARNINGS.get(code, code.replace("_", " ")) for code in codes]
-    if cut := getattr(first, "unfinished_mass", None):
-        notes.append(
-            f"{words.number(cut)} of the probability is on outputs that the length limit cut"
-        )
-    return row._replace(
-        texts=texts | row.texts, details=row.details | ({"notes": notes} if notes else {})
-    )
+def _remarks(records: list[OfInput], warnings: list[str]) -> Data:
+    """The tags that mark a closed row, and the notes that say why when it is open."""
+    codes = dict.fromkeys(code for record in records for code in getattr(record, "warnings", ()))
+    notes = [*warnings, *map(warning_text, codes)]
+    tags = ["warning"] if notes else []
+    if share := summary.cut_share(records):
+        tags.append(f"{words.percent(share)} cut")
+        notes.append(f"the length limit cut {words.percent(share)} of the outputs, by probability")
+    elif count := cut_count(records[0]):
+        tags.append(f"{count:,} cut")
+        notes.append(words.cut_outputs(count))
+    return {"tags": tags, "notes": notes} if notes else {}
 
 
 def _of_answers(records: list[Answers], room: int) -> Row:
@@ -92,41 +124,46 @@ def _of_answers(records: list[Answers], room: int) -> Row:
     chances = {
         words.metric_name(name): Cell.of(chance["estimate"], chance["interval"])
         for name, chance in chances_of(record).items()
-        if name != "pass@1"
+        if name != words.SAME_AS_CORRECT
     }
     figures = dict(itertools.islice(chances.items(), 1))
-    if top and not figures:
-        figures["its probability"] = Cell.of(top["probability"], top["interval"])
+    if top:
+        figures["likeliest answer's probability"] = Cell.of(top["probability"], top["interval"])
     if record.unseen_mass is not None:
         figures["unseen"] = Cell.of(record.unseen_mass)
     answers = [
-        [own["answer"], own["probability"], own["interval"], own.get("correct", False)]
-        for own in record.answers
+        [answer["answer"], answer["probability"], answer["interval"], answer.get("correct", False)]
+        for answer in record.answers
     ]
+    samples = [[sample["text"], sample["weight"]] for sample in record.samples]
     details = {
         "more": chances | ({"entropy of the answers": Cell.of(record.entropy)} if top else {}),
         "answers": _fitting(answers, room // 2, is_wanted=lambda entry: entry[3]),
-        "samples": _fitting([[own["text"], own["weight"]] for own in record.samples], room // 2),
+        "samples": _fitting(samples, room // 2),
     }
     for entry in details["answers"]["entries"]:
-        entry[1:3] = Cell.of(*entry[1:3]), [round(end, 4) for end in entry[2] or ()]
+        probability, interval = entry[1:3]
+        ends = [end and round(end, _DIGITS_OF_BARS) for end in interval or ()]
+        entry[1:3] = Cell.of(probability, interval), ends
     is_right = None if record.correct is None else bool(top and top.get("correct"))
-    return Row({"likeliest answer": _said(top and top["answer"])}, figures, details, is_right)
+    return Row(
+        {"likeliest answer": _said(top["answer"] if top else None)}, figures, details, is_right
+    )
 
 
-def _said(text: Any) -> str:
+def _said(text: str | None) -> str:
     """An empty answer is not the same as none."""
     return "" if text is None else text or "(empty)"
 
 
 def _of_estimates(records: list[Estimate], room: int) -> Row:
-    has_rivals = len({(own.method, own.estimator) for own in records}) > 1 and (
-        len({own.metric for own in records}) < len(records)
+    has_rivals = len({(record.method, record.estimator) for record in records}) > 1 and (
+        len({record.metric for record in records}) < len(records)
     )
     figures = {}
-    for own in records:
-        how = f" ({own.method}, {own.estimator})" if has_rivals else ""
-        figures[words.metric_name(own.metric) + how] = Cell.of(own.estimate, own.interval)
+    for record in records:
+        how = f" ({record.method}, {record.estimator})" if has_rivals else ""
+        figures[words.metric_name(record.metric) + how] = Cell.of(record.estimate, record.interval)
     shown = dict(itertools.islice(figures.items(), _FIGURE_COLUMNS))
     if (unseen := records[0].unseen_mass) is not None:
         shown["unseen"] = Cell.of(unseen)
@@ -134,11 +171,13 @@ def _of_estimates(records: list[Estimate], room: int) -> Row:
 
 
 def _of_samples(records: list[Sample], room: int) -> Row:
-    totals: Any = Counter()
+    totals: dict[str, float] = defaultdict(float)
+    cut = set()
     for h in (h for sample in records for h in sample.hypotheses):
-        totals[h.text] += math.exp(h.log_prob if h.log_weight is None else h.log_weight) / len(
-            records
-        )
+        weight = math.exp(h.log_prob if h.log_weight is None else h.log_weight)
+        totals[h.text] += weight / len(records)
+        if not h.finished:
+            cut.add(h.text)
     first, figures = records[0], {}
     if first.hypotheses:
         figures["unseen"] = Cell.of(1 - summary.found_mass(first))
@@ -146,14 +185,15 @@ def _of_samples(records: list[Sample], room: int) -> Row:
         bound = "at most" if best.least_log_prob is not None else ""
         figures["log p"] = Cell.of(best.log_prob)._replace(note=bound)
         figures["distinct texts"] = Cell(str(len(totals)), "", len(totals))
-    samples = _fitting(list(map(list, totals.most_common())), room)
+    heaviest_first = sorted(totals, key=lambda text: -totals[text])
+    samples = _fitting([[text, totals[text], text in cut] for text in heaviest_first], room)
     return Row({"best output": first.best}, figures, {"samples": samples})
 
 
 def _of_choice(records: list[Decision | Rescored], room: int) -> Row:
     (record,) = records
     name = "score" if isinstance(record, Rescored) else "expected_utility"
-    ranked = [[own["text"], words.number(own[name])] for own in record.top]
+    ranked = [[entry["text"], words.number(entry[name])] for entry in record.top]
     figures = {name.replace("_", " "): Cell.of(getattr(record, name))}
     return Row({"chosen output": record.text}, figures, {"top": _fitting(ranked, room)})
 
@@ -167,7 +207,8 @@ def _of_score(records: list[Score], room: int) -> Row:
 
 def _of_difference(comparison: Comparison, row: Data) -> Row:
     names = comparison.names or ["a", "b"]
-    texts = {"input": row["source"] or "", "reference": " | ".join(row["references"])}
+    source = folders.shown_source(row["source"] or "")
+    texts = {"input": source, "reference": " | ".join(row["references"])}
     texts |= {f"{name} says": _said(text) for name, text in zip(names, row["texts"], strict=True)}
     figures = {
         name: Cell.of(row[side], row[f"{side}_interval"])
@@ -178,10 +219,10 @@ def _of_difference(comparison: Comparison, row: Data) -> Row:
 
 
 def _fitting(
-    entries: list[list[Any]], room: int, is_wanted: Callable[[list[Any]], bool] = lambda _: False
+    entries: list[list], room: int, is_wanted: Callable[[list], bool] = lambda _: False
 ) -> Data:
     """The first entries that fit in `room`, those that are wanted, and the number of the others."""
-    kept: list[list[Any]] = []
+    kept: list[list] = []
     for entry in entries:
         room -= len(entry[0]) + _ENTRY_CHARACTERS * (len(entry) - 1)
         if room >= 0 or len(kept) < _LEAST_LISTED or is_wanted(entry):
@@ -189,7 +230,7 @@ def _fitting(
     return {"entries": kept, "more": len(entries) - len(kept)}
 
 
-_KINDS: dict[type, Callable[[list[Any], int], Row]] = {
+_KINDS: dict[type, Callable[[list, int], Row]] = {
     Answers: _of_answers,
     Estimate: _of_estimates,
     Sample: _of_samples,
