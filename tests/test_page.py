@@ -330,7 +330,7 @@ def test_the_first_screen_has_the_model_and_the_count_of_inputs(show):
 def test_an_id_is_whole_and_no_width_scrolls_sideways(show):
     long_id = "5733be28-4776-f419-0066-1182aa07c3d1"
     records = graded([(PASSAGE, ["word " * 30], "gold " * 30)])
-    page = show([dataclasses.replace(records[0], id=long_id, group="history")])
+    page = show([dataclasses.replace(records[0], id=long_id, group="history", unseen_mass=0.5)])
     assert page.get_by_text(long_id).evaluate("(node) => node.getClientRects().length") == 1
     for width in (1280, 900, 375):
         page.set_viewport_size({"width": width, "height": 800})
@@ -352,7 +352,7 @@ def test_samples_are_also_a_plain_list_that_marks_cut_ones(show, tmp_path):
 def test_groups_have_their_sizes(show):
     records = [dataclasses.replace(r, group="xyy"[r.line - 1]) for r in estimates(3)]
     text = whole_text(show(records))
-    assert "(group x, 1 input)" in text and "(group y, 2 inputs)" in text
+    assert "x (1 input)" in text and "y (2 inputs)" in text
 
 
 @pytest.mark.slow

@@ -46,7 +46,12 @@ def _of_run(inputs: list[list[OfInput]], means: Sequence[Estimate], notes: RunNo
     table = table_of_inputs(inputs, notes, warnings.by_line) if inputs else None
     used = [of_input[0] for of_input in inputs if not is_skipped(of_input)]
     sizes = Counter(getattr(record, "group", None) for record in used)
-    figures = [_figure(mean, means, sizes) for mean in means]
+    figures = [_figure(mean, means) for mean in means if mean.group is None]
+    groups = [
+        [_with_size(mean.group, sizes[mean.group]), *_figure(mean, means)]
+        for mean in means
+        if mean.group is not None
+    ]
     header = ["figure", "value", f"95% interval {HERE}", ELSEWHERE]
     settings = run_in_words.what_was_run(notes)
     picture = _histogram(table, next(iter(means), None)) if table else None
@@ -54,7 +59,8 @@ def _of_run(inputs: list[list[OfInput]], means: Sequence[Estimate], notes: RunNo
         "facts": _facts(settings, len(used), len(inputs) - len(used)),
         "purpose": run_in_words.purpose(notes),
         "picture": None if is_unfinished(notes) else picture,
-        "figures": [header, *figures] if means else [],
+        "figures": [header, *figures] if figures else [],
+        "groups": [["group", *header], *groups] if groups else [],
         "unsettled": summary.unsettled(means),
         "settings": list(settings.items()),
         "warnings": warnings.messages,
@@ -75,12 +81,14 @@ def _facts(settings: Mapping[str, str], used: int, skipped: int) -> list[tuple[s
     return [(name, value) for name, value in facts.items() if value]
 
 
-def _figure(mean: Estimate, means: Sequence[Estimate], sizes: Counter[str | None]) -> list[str]:
+def _with_size(group: str, size: int) -> str:
+    """Corpus means that come without their inputs have no size."""
+    return f"{group} ({counted(size, 'input')})" if size else group
+
+
+def _figure(mean: Estimate, means: Sequence[Estimate]) -> list[str]:
     rivals = {(other.method, other.estimator) for other in means if other.metric == mean.metric}
     remarks = [f"{mean.method}, {mean.estimator}"] * (len(rivals) > 1)
-    if mean.group is not None:
-        size = f", {counted(sizes[mean.group], 'input')}" if sizes[mean.group] else ""
-        remarks.append(f"group {mean.group}{size}")
     remarks += ["biased"] * (not mean.unbiased)
     name = words.metric_name(mean.metric, mean.method == "mbr")
     return [

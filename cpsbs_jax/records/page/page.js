@@ -6,6 +6,7 @@ const ANSWERS_AT_FIRST = 8;
 // A long text shows its start and its end, as a question often follows a passage.
 const [START, END, GAP] = [60, 140, " … "];
 const UNITS_READ = 2000; // of each end of a text, to find those characters
+const LONG_WORD = /\S{13}/; // which a narrow column may break
 const AROUND_A_MATCH = 40;
 const OUTPUTS_AT_FIRST = 10;
 
@@ -237,7 +238,7 @@ function inputRow(row) {
     "tr",
     "input",
     nameCell(row),
-    ...row.texts.map((value, i) => cell(texts[i], "words", marked("div", shortened(value)))),
+    ...row.texts.map((value, i) => cell(texts[i], LONG_WORD.test(value) ? "words" : "words whole", marked("div", shortened(value)))),
     ...row.figures.map(([figure, note], i) => cell(figures[i], "figure", make("div", "", figure), muted(note))),
   );
   (line.querySelector(".words") || line.firstChild).append(...hiddenMatches(row));
@@ -348,6 +349,7 @@ function inputTable({ labelName, texts, figures, rows }) {
 }
 
 const fact = ([name, value]) => make("span", "", muted(`${name} `), text("span", value));
+const term = ([name, meaning]) => make("p", "term", make("strong", "", `${name}: `), meaning);
 const unsettled = (data.unsettled || []).map((sentence) => make("p", "warning", sentence));
 const settings = data.settings[0]?.length > 2 ? plainTable(data.settings) : definitions(data.settings);
 document.querySelector("main").append(
@@ -356,11 +358,12 @@ document.querySelector("main").append(
   ...(data.picture ? [picture(data.picture)] : []),
   ...data.warnings.map((warning) => make("p", "warning text", warning)),
   ...(data.figures.length ? [section("Over all inputs", plainTable(data.figures), ...unsettled)] : []),
+  ...(data.groups?.length ? [section("By group", plainTable(data.groups))] : []),
   make(
     "div",
     data.settings[0]?.length > 2 ? "" : "beside",
     section("What was run", make("p", "", data.purpose || "These records came without their settings."), settings),
-    ...(Object.keys(data.terms).length ? [section("What the words mean", definitions(Object.entries(data.terms)))] : []),
+    ...(Object.keys(data.terms).length ? [section("What the words mean", ...Object.entries(data.terms).map(term))] : []),
   ),
   ...(data.table?.rows.length ? [section(data.tableTitle, ...inputTable(data.table))] : []),
 );
