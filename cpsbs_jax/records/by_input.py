@@ -73,5 +73,5 @@ def _has_result(record: OfInput) -> bool:
     if isinstance(record, Answers):
         return bool(record.answers or record.samples or record.correct)
     if isinstance(record, Estimate):
-        return record.estimate is not None
+        return record.estimate is not None or bool(record.values)
     return bool(record.tokens if isinstance(record, Score) else record.top)

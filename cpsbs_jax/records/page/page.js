@@ -225,7 +225,7 @@ function nameCell(row) {
 }
 
 function skippedRow(row) {
-  const reason = cell("", "muted", "Skipped, as it is blank.");
+  const reason = cell("", "muted", "Skipped: it is blank, or has no outputs.");
   reason.colSpan = row.texts.length + row.figures.length || 1;
   reason.append(...row.texts.filter((value) => value.trim()).flatMap((value) => [" · ", marked("span", shortened(value))]));
   return make("tr", "skipped", nameCell(row), reason);
