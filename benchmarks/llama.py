@@ -65,7 +65,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
         [kinds.CONTROL if t in controls else kinds.NORMAL for t in range(pieces.size)]
     )
     merges = stored["model"]["merges"]
-    writer.add_token_merges([own if isinstance(own, str) else " ".join(own) for own in merges])
+    writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
     writer.add_eos_token_id(checkpoint.decoder().eos_ids[0])
     writer.add_add_bos_token(False)
 

@@ -5,7 +5,6 @@
 
 import functools
 import warnings
-from typing import Any
 
 import numpy as np
 
@@ -14,12 +13,12 @@ from benchmarks.measuring import Row, timed
 from benchmarks.settings import Settings
 from benchmarks.store import Store, publish
 from benchmarks.workloads import SMOL
-from cpsbs_jax import Model
+from cpsbs_jax import Estimate, Model
 from cpsbs_jax.estimators.intervals.single_run import NORMAL_QUANTILE
 from experiments.tables import bootstrap_band, resamples
 
 _QUESTIONS, _REQUESTS, _RUNS, _TEMPERATURES = 8, 16, 6, (0.3, 0.7, 1.0)
-_HOW: dict[str, Any] = {"max_new_tokens": 6, "stop": "\n"}
+_MOST_TOKENS = 6
 
 
 def characters(text: str, references: object = ()) -> list[int]:
@@ -37,33 +36,44 @@ def run(settings: Settings) -> list[Row]:
         there = cpsbs_jax.load(SMOL, server=url)
         for temperature in _TEMPERATURES:
             measure = functools.partial(_measure, prompts, temperature)
-            found = {
+            runs = {
                 "trunks": store.measure(f"{temperature} trunks", measure, there, "trunks", _RUNS),
                 "plain": store.measure(f"{temperature} plain", measure, there, "ancestral", 1),
                 "pivotal": store.measure(f"{temperature} pivotal", measure, here, "pivotal", _RUNS),
             }
-            rows.append({"temperature": temperature} | _row(**found))
+            rows.append({"temperature": temperature} | _row(**runs))
     publish("server", rows)
     return rows
 
 
 def _measure(prompts: list[str], temperature: float, model: Model, method: str, runs: int) -> Row:
-    options: dict[str, Any] = {"method": method, "k": _REQUESTS, "repeats": runs}
-    options |= {"temperature": temperature, **_HOW}
-    seconds, found = timed(lambda: cpsbs_jax.estimate(model, prompts, metric=characters, **options))
-    return {"values": [own.values for own in found], "seconds": seconds / len(prompts) / runs}
+    def estimate() -> list[Estimate]:
+        return cpsbs_jax.estimate(
+            model,
+            prompts,
+            metric=characters,
+            method=method,
+            k=_REQUESTS,
+            repeats=runs,
+            temperature=temperature,
+            max_new_tokens=_MOST_TOKENS,
+            stop="\n",
+        )
+
+    seconds, records = timed(estimate)
+    return {"values": [each.values for each in records], "seconds": seconds / len(prompts) / runs}
 
 
 def _row(trunks: Row, plain: Row, pivotal: Row) -> Row:
     ours, theirs = (np.array(each["values"]) for each in (trunks, pivotal))  # [inputs, runs, 2]
     mean, square = np.concatenate([ours, theirs], axis=1).mean(axis=1).T
     independent = (square - mean**2) / _REQUESTS
-    own, lock_step = (each[..., 0].var(axis=1, ddof=1) for each in (ours, theirs))
-    resampled = np.array([own[i].sum() / independent[i].sum() for i in resamples(len(own))])
-    row = bootstrap_band("variance over independent", own.sum() / independent.sum(), resampled)
+    served, lock_step = (each[..., 0].var(axis=1, ddof=1) for each in (ours, theirs))
+    resampled = np.array([served[i].sum() / independent[i].sum() for i in resamples(len(served))])
+    row = bootstrap_band("variance over independent", served.sum() / independent.sum(), resampled)
     row["that of pivotal"] = lock_step.sum() / independent.sum()
     row |= {"seconds": trunks["seconds"], "independent seconds": plain["seconds"]}
     row["gap to in process"] = (ours - theirs)[..., 0].mean()
     return row | {
-        "its 95% reach": NORMAL_QUANTILE * np.sqrt((own + lock_step).sum() / _RUNS) / len(own)
+        "its 95% reach": NORMAL_QUANTILE * np.sqrt((served + lock_step).sum() / _RUNS) / len(served)
     }

@@ -14,7 +14,7 @@ from cpsbs_jax.engines.server import client
 from cpsbs_jax.models.checkpoint import Checkpoint
 from tests.enumerable import Enumerable
 from tests.saved import notes, refusal, succeed
-from tests.servers import NAME, Mock, Toy, serving
+from tests.servers import NAME, Mock, Toy, flags, serving
 from tests.support import assert_mean, first_is_fast, records
 from tests.vocabularies import write_causal
 
@@ -27,12 +27,6 @@ STEPS = {"max_new_tokens": 3}
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
     return TOY.write(tmp_path_factory.mktemp("toy"))
-
-
-def flags(tokenizer, url):
-    Path("prompts").write_text(" a\n\n b\n c\n")
-    server = f"--model={tokenizer}", f"--server={url}", f"--served_model={NAME}"
-    return *server, "--input=prompts", "--max_new_tokens=3"
 
 
 def early_letters(text, references=()):
@@ -57,11 +51,11 @@ def test_estimates_are_those_of_the_model_itself(tokenizer, case):
 
     with serving(Mock(TOY, kind, mode)) as url:
         model = cpsbs_jax.load(tokenizer, server=url + "/v1/", served_model=NAME)
-        assert model.reporting == (mode != "raw", mode == "processed")
+        assert model.reporting == (mode != "raw", mode == "processed", mode != "raw")
         samples = cpsbs_jax.sample(model, [[1]], k=8, repeats=100, **STEPS, **options)
-    (found,) = cpsbs_jax.estimate(samples=samples, metric=early_letters)
-    assert found.method == "trunks" and found.unbiased
-    assert_mean(found.values, TOY.expected(graded, temperature=options["temperature"]))
+    (record,) = cpsbs_jax.estimate(samples=samples, metric=early_letters)
+    assert record.method == "trunks" and record.unbiased
+    assert_mean(record.values, TOY.expected(graded, temperature=options["temperature"]))
     exact = TOY.outputs(temperature=options["temperature"])
     for h in (h for sample in samples for h in sample.hypotheses if tuple(h.tokens) in exact):
         assert (h.least_log_prob is None) == (mode != "raw")
@@ -69,7 +63,10 @@ def test_estimates_are_those_of_the_model_itself(tokenizer, case):
         assert (h.least_log_prob or h.log_prob) - 1e-3 <= truth <= h.log_prob + 1e-3
 
 
-def test_every_command_gives_the_same_records_when_one_request_in_five_fails(cpsbs, tokenizer):
+def test_every_command_gives_the_same_records_when_one_request_in_five_fails(
+    cpsbs, tokenizer, monkeypatch
+):
+    monkeypatch.setattr(client, "_FIRST_WAIT", 0)
     Path("golds").write_text("a\n\nb c\nc\n")
     commands = [
         ("sample", "--k=4"),
@@ -79,8 +76,8 @@ def test_every_command_gives_the_same_records_when_one_request_in_five_fails(cps
     ]
     for failing in (0, 5):
         with serving(Mock(TOY, failing=failing)) as url:
-            for name, *own in commands:
-                succeed(cpsbs, name, *own, *flags(tokenizer, url), output=f"{name}{failing}")
+            for name, *more in commands:
+                succeed(cpsbs, name, *more, *flags(tokenizer, url), output=f"{name}{failing}")
     for name, *_ in commands:
         assert records(f"{name}5") == records(f"{name}0") and len(records(f"{name}0")) == 4
     assert notes("sample0")["model_rows"] > 12
@@ -96,9 +93,9 @@ def test_letters_get_their_shares_even_if_they_are_not_listed(tokenizer, mode, t
     options = {"template": "{q}{choices}", "choices_field": "options", "letters": True}
     with serving(Mock(toy, mode=mode)) as url:
         model = cpsbs_jax.load(tokenizer, server=url, served_model=NAME)
-        (found,) = cpsbs_jax.answers(model, rows, temperature=temperature, **options)
-    shares = np.exp(toy.logits(model.encode_source(found.source))[-3:] / temperature)
-    by_letter = {each["answer"]: each["probability"] for each in found.answers}
+        (record,) = cpsbs_jax.answers(model, rows, temperature=temperature, **options)
+    shares = np.exp(toy.logits(model.encode_source(record.source))[-3:] / temperature)
+    by_letter = {each["answer"]: each["probability"] for each in record.answers}
     assert [by_letter[letter] for letter in "ABC"] == pytest.approx(shares / shares.sum(), rel=1e-3)
 
 
@@ -118,11 +115,11 @@ def test_letters_get_their_shares_even_if_they_are_not_listed(tokenizer, mode, t
     ],
 )
 def test_refusals(cpsbs, tokenizer, command, cause):
-    name, *own = command.split()
+    name, *given = command.split()
     with serving(Mock(TOY)) as url:
-        named = {flag.partition("=")[0] for flag in own} | {"--max_new_tokens"}
+        named = {flag.partition("=")[0] for flag in given} | {"--max_new_tokens"}
         common = [flag for flag in flags(tokenizer, url) if flag.partition("=")[0] not in named]
-        message = refusal(cpsbs, name, *common, *own)
+        message = refusal(cpsbs, name, *common, *given)
     assert cause in message and "password" not in message
 
 
@@ -148,19 +145,19 @@ def test_the_key_is_sent_and_never_shown(cpsbs, tokenizer, monkeypatch):
 def test_a_run_that_loses_its_server_keeps_its_records_and_goes_on(cpsbs, tokenizer, monkeypatch):
     class Dying(Mock):
         def answer(self, path, body):
-            is_last = body.get("prompt", [0])[0] == 3
+            is_last = body.get("prompt") == [3]
             return (500, {"message": "engine died"}) if is_last else super().answer(path, body)
 
     monkeypatch.setattr(client, "PATIENCE", 0.2)
-    own = "--batch_size=1", "--k=4"
+    small = "--batch_size=1", "--k=4"
     with serving(Dying(TOY)) as url:
         assert "engine died" in refusal(
-            cpsbs, "sample", *flags(tokenizer, url), *own, "--output=out"
+            cpsbs, "sample", *flags(tokenizer, url), *small, "--output=out"
         )
     assert len(records("out")) == 3
     with serving(Mock(TOY)) as url:
         for name in ("out", "whole"):
-            succeed(cpsbs, "sample", *flags(tokenizer, url), *own, output=name)
+            succeed(cpsbs, "sample", *flags(tokenizer, url), *small, output=name)
     assert records("out") == records("whole")
 
 
@@ -190,17 +187,23 @@ def test_llama_cpp_samples_the_checkpoints_own_distribution(converted):
         samples = cpsbs_jax.sample(model, prompts, k=16, repeats=60, **options)
         (entropy,) = cpsbs_jax.estimate(model, prompts, budget=64, **options)
     (served,) = cpsbs_jax.estimate(samples=samples, metric=broken)
-    own, own_entropy = cpsbs_jax.estimate(
+    local, local_entropy = cpsbs_jax.estimate(
         here, prompts, metric=[broken, "entropy"], budget=4096, **options
     )
-    assert own.estimate > 0.5 and samples[0].source == prompts[0]
-    assert_mean(served.values, own.estimate)
-    assert entropy.unbiased and abs(entropy.estimate - own_entropy.estimate) < 4 * entropy.std_error
-    found = samples[0].hypotheses
-    scores = cpsbs_jax.score(
-        here, prompts * len(found), [h.tokens for h in found], temperature=0.3, end_token=False
+    assert local.estimate > 0.5 and samples[0].source == prompts[0]
+    assert_mean(served.values, local.estimate)
+    assert (
+        entropy.unbiased and abs(entropy.estimate - local_entropy.estimate) < 4 * entropy.std_error
     )
-    for h, score in zip(found, scores, strict=True):
+    hypotheses = samples[0].hypotheses
+    scores = cpsbs_jax.score(
+        here,
+        prompts * len(hypotheses),
+        [h.tokens for h in hypotheses],
+        temperature=0.3,
+        end_token=False,
+    )
+    for h, score in zip(hypotheses, scores, strict=True):
         assert h.text == here.text(h.tokens)
         assert (h.least_log_prob or h.log_prob) - 0.05 <= score.log_prob <= h.log_prob + 0.05
 
@@ -223,3 +226,34 @@ def test_a_run_outlives_a_server_that_is_killed_and_started_again(converted, tmp
         run.join()
     assert [record["line"] for record in records(output)] == list(range(1, 101))
     assert json.loads(Path(f"{output}.run.json").read_text())["complete"]
+
+
+@pytest.mark.slow
+@needs_llama
+def test_a_grammar_in_llama_cpp_is_refused(converted):
+    llama, folder, file = converted
+    with (
+        llama.served(file, None, *ONE_THREAD, "--grammar", "root ::= [a-z]+") as (url, _),
+        pytest.raises(ValueError, match="started with a grammar"),
+    ):
+        cpsbs_jax.load(folder, server=url)
+
+
+@pytest.mark.slow
+@needs_llama
+def test_a_draft_model_and_a_bias_in_llama_cpp_leave_the_probabilities_right(converted):
+    llama, folder, file = converted
+    draft = "--model-draft", str(file), "--spec-type", "draft-simple", "--spec-draft-p-min", "0"
+    options = {"temperature": 0.1, "max_new_tokens": 6}
+    bias = "--logit-bias", "70+9"
+    with llama.served(file, None, *ONE_THREAD, *draft, "--threads-draft", "1", *bias) as (url, _):
+        model = cpsbs_jax.load(folder, server=url)
+        (sample,) = cpsbs_jax.sample(model, ["a boat"], k=24, method="ancestral", **options)
+    # A token that ends inside a character has only bounds, with a draft model or without.
+    whole = [h for h in sample.hypotheses if h.text.isascii() and len(h.tokens) > 2]
+    targets = [h.tokens for h in whole]
+    scores = cpsbs_jax.score(
+        cpsbs_jax.load(folder), ["a boat"] * len(whole), targets, temperature=0.1, end_token=False
+    )
+    assert whole
+    assert [h.log_prob for h in whole] == pytest.approx([s.log_prob for s in scores], abs=0.1)

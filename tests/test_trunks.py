@@ -7,7 +7,7 @@ import pytest
 from scipy import special
 
 from cpsbs_jax.engines.server import trunks
-from cpsbs_jax.engines.server.figures import Reader, Reporting, Sampling, Step
+from cpsbs_jax.engines.server.listings import Reader, Reporting, Sampling, Step
 from cpsbs_jax.estimators.intervals.evidence import Evidence, from_single_runs
 from tests.enumerable import coverage
 from tests.servers import truncated
@@ -66,7 +66,10 @@ class Tables:
             return {prefix: chance}
         children = enumerate(chance * self.figures(prefix)[0])
         return {
-            y: p for t, own in children if own for y, p in self.outputs((*prefix, t), own).items()
+            y: p
+            for t, mass in children
+            if mass
+            for y, p in self.outputs((*prefix, t), mass).items()
         }
 
 

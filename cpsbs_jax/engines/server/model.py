@@ -1,35 +1,33 @@
 """A model in a server: our tokenizer, and what the server was found to be and to report."""
 
 import dataclasses
-import math
 import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from cpsbs_jax.engines.input_format import InputFormat
 from cpsbs_jax.engines.model import Model
-from cpsbs_jax.engines.server import client
+from cpsbs_jax.engines.server import client, probes
 from cpsbs_jax.engines.server.client import Client, Json, Refused
-from cpsbs_jax.engines.server.dialects import DIALECTS, Dialect, LlamaCpp, Position, Query, Sglang
-from cpsbs_jax.engines.server.figures import LISTED, Listing, Reporting, Sampling
+from cpsbs_jax.engines.server.dialects import DIALECTS, Dialect, Position, Query
+from cpsbs_jax.engines.server.endpoint import Endpoint, Unreadable, other_tokens
+from cpsbs_jax.engines.server.listings import Reporting
 from cpsbs_jax.models.checkpoint import Checkpoint
 from cpsbs_jax.text.tokenizer import Tokenizer
 
-_TOKENS_COMPARED = 64
-_PROBE, _PROBE_TEMPERATURE, _PROBE_TRIES = "a list of the words", 2.0, 40
+_TOKENS_COMPARED, _TOKENS_WRITTEN = 64, 16
+_NEEDS_KEY, _NO_SUCH_PATH = (401, 403), (404, 405)
+_OTHER_KIND = "does not answer as vLLM, SGLang or llama.cpp does"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class ServerModel(Model):
-    client: Client = dataclasses.field(repr=False)
-    dialect: Dialect = dataclasses.field(repr=False)
-    served_as: str
+    endpoint: Endpoint = dataclasses.field(repr=False)
+    watch: probes.Watch = dataclasses.field(repr=False)
     ends: tuple[int, ...]
-    size: int
     context: int | None
     concurrency: int
-    reporting: Reporting | None = None
 
     backend, default_method, has_logits = "server", "trunks", False
 
@@ -39,7 +37,7 @@ class ServerModel(Model):
 
     @property
     def vocabulary(self) -> int:
-        return self.size
+        return len(self.endpoint.token_bytes)
 
     @property
     def continues_prompt(self) -> bool:
@@ -47,8 +45,22 @@ class ServerModel(Model):
 
     @property
     def fingerprint(self) -> str:
-        """A server does not show its weights, so this is only their name."""
-        return self.served_as
+        """A server does not show its weights, so this is only their name. See `probe`."""
+        return self.endpoint.served_as
+
+    @property
+    def probe(self) -> probes.Probe:
+        return self.watch.probe
+
+    def agrees_with(self, probe: probes.Probe | None) -> bool:
+        if probe is None:
+            return True
+        self.check_unchanged()  # it may have been loaded long ago
+        return probes.agree(self.probe, probe)
+
+    @property
+    def reporting(self) -> Reporting:
+        return self.watch.reporting
 
     def check_positions(self, line: int, prompt: int, output: int) -> None:
         if self.context and prompt + output > self.context:
@@ -61,70 +73,98 @@ class ServerModel(Model):
         raise ValueError("a server gives no attention, which a coverage penalty needs")
 
     def ask(self, query: Query, given_up: threading.Event | None = None) -> list[Position]:
-        return self.read(self.client.call(self.dialect.path, self.dialect.body(query), given_up))
-
-    def read(self, reply: Json) -> list[Position]:
-        try:
-            positions = self.dialect.positions(reply, self.token_bytes)
-        except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError):
-            positions = []
-        if not positions:
-            raise ValueError(
-                f"the server at {self.client.url} does not give token ids and their probabilities "
-                f"as {self.dialect.name} does"
-            )
-        if max(max(each.token, *each.listing or [0]) for each in positions) >= self.size:
-            raise ValueError(_other_tokens(f"it has more than this one's {self.size:,}"))
+        """One continuation. After an outage, the server must first prove to be the same."""
+        endpoint = self.endpoint._replace(given_up=given_up)
+        positions = endpoint.ask(query)
+        self.watch.check_after_outage(endpoint)
         return positions
+
+    def check_unchanged(self) -> None:
+        """Refuses a server that has changed, as it can between requests with no failure."""
+        self.watch.check(self.endpoint)
 
 
 def connect(
-    url: str, name: str, served_model: str | None, checkpoint: Checkpoint, **common: Any
+    url: str,
+    name: str,
+    served_model: str | None,
+    checkpoint: Checkpoint,
+    *,
+    concurrency: int,
+    prefix: str,
+    chat: bool,
+    input_format: InputFormat,
+    loaded_with: Mapping[str, object],
 ) -> ServerModel:
     """Finds out what the server is, and refuses one that has other tokens than `checkpoint`."""
     config, tokenizer = checkpoint.settings("config.json"), checkpoint.tokenizer()
     if config.get("is_encoder_decoder") or config.get("model_type") in ("t5", "bart"):
         raise ValueError(f"{name} has an encoder; give --model, with the served model's tokenizer")
-    own = Client(url)
-    card, dialect = _card(own, name, served_model)
-    ends = _end_ids(checkpoint, tokenizer)
+    server = Client(url)
+    card, ends = _card(server, name, served_model), _end_ids(checkpoint, tokenizer)
     declared = config.get("text_config", config).get("vocab_size", 0)
-    model = ServerModel(
-        client=own,
-        dialect=dialect,
-        served_as=card["id"],
+    token_bytes = tokenizer.token_bytes(max(declared, tokenizer.pieces.size))
+    owner = card.get("owned_by")
+    dialects: list[Dialect] = [DIALECTS[owner]] if owner in DIALECTS else list(DIALECTS.values())
+    endpoint = _answering(
+        [Endpoint(server, d, card["id"], tokenizer, token_bytes) for d in dialects]
+    )
+    _check_tokens(endpoint)
+    watch = probes.Watch(endpoint)
+    server.patience = client.PATIENCE
+    context = card.get("max_model_len") or card.get("meta", {}).get("n_ctx")
+    return ServerModel(
+        endpoint=endpoint,
+        watch=watch,
         ends=ends,
-        size=max(declared, tokenizer.pieces.size),
-        context=card.get("max_model_len") or card.get("meta", {}).get("n_ctx"),
+        context=context and context - endpoint.dialect.context_margin,
+        concurrency=concurrency,
         tokenizer=tokenizer,
         checkpoint=checkpoint,
-        **common,
+        prefix=prefix,
+        chat=chat,
+        input_format=input_format,
+        loaded_with=loaded_with,
     )
-    _check_tokens(model)
-    reporting = _reporting(model)
-    own.patience = client.PATIENCE
-    return dataclasses.replace(model, reporting=reporting)
 
 
-def _card(own: Client, name: str, served_model: str | None) -> tuple[Json, Dialect]:
+def _card(server: Client, name: str, served_model: str | None) -> Json:
     """The server's entry for the model."""
     try:
-        cards = {card["id"]: card for card in own.call("/v1/models")["data"]}
+        cards = {card["id"]: card for card in server.call("/v1/models")["data"]}
         first = next(iter(cards.values()))
-    except (KeyError, TypeError, StopIteration):
-        raise ValueError(f"the server at {own.url} lists no models") from None
-    dialect, wanted = DIALECTS.get(first.get("owned_by"), DIALECTS["vllm"]), served_model or name
+    except (KeyError, TypeError, StopIteration, Refused) as error:
+        if isinstance(error, Refused) and error.status not in _NO_SUCH_PATH:
+            raise
+        raise ValueError(f"the server at {server.url} {_OTHER_KIND}: it lists no models") from None
+    owner, wanted = first.get("owned_by"), served_model or name
     if wanted in cards:
-        if isinstance(dialect, Sglang) and cards[wanted].get("parent"):
+        if owner == "sglang" and cards[wanted].get("parent"):
             raise ValueError(f"{wanted} is an adapter; serve it merged into its model")
-        return cards[wanted], dialect
+        return cards[wanted]
     # llama.cpp calls its one model by its file's name.
-    if isinstance(dialect, LlamaCpp) and len(cards) == 1 and served_model is None:
-        return first, dialect
+    if owner == "llamacpp" and len(cards) == 1 and served_model is None:
+        return first
     raise ValueError(
-        f"the model {wanted} does not exist on the server at {own.url}, which serves "
+        f"the model {wanted} does not exist on the server at {server.url}, which serves "
         f"{', '.join(cards)}; give that name as served_model"
     )
+
+
+def _answering(candidates: Sequence[Endpoint]) -> Endpoint:
+    """The first whose dialect the server speaks, as a gateway does not say what is behind it."""
+    if len(candidates) == 1:
+        return candidates[0]
+    reasons, url = [], candidates[0].client.url
+    for endpoint in candidates:
+        try:
+            endpoint.ask(endpoint.query(probes.PROMPTS[0]))
+            return endpoint
+        except (Refused, Unreadable) as error:
+            if isinstance(error, Refused) and error.status in _NEEDS_KEY:
+                raise
+            reasons.append(str(error).removeprefix(f"the server at {url} "))
+    raise ValueError(f"the server at {url} {_OTHER_KIND}: it {reasons[0]}")
 
 
 def _end_ids(checkpoint: Checkpoint, tokenizer: Tokenizer) -> tuple[int, ...]:
@@ -137,57 +177,23 @@ def _end_ids(checkpoint: Checkpoint, tokenizer: Tokenizer) -> tuple[int, ...]:
     return tuple(np.ravel(ids).tolist())
 
 
-def _check_tokens(model: ServerModel) -> None:
+def _check_tokens(endpoint: Endpoint) -> None:
     """Words from all over the vocabulary must mean the same to the server."""
-    plain = [token for token, piece in enumerate(model.token_bytes) if piece.strip().isalnum()]
-    ids: Sequence[int] = plain[:: -max(len(plain) // _TOKENS_COMPARED, 1)]
+    plain = [token for token, piece in enumerate(endpoint.token_bytes) if piece.strip().isalnum()]
+    ids = plain[:: -max(len(plain) // _TOKENS_COMPARED, 1)]
     try:
-        reply = model.client.call("/detokenize", {"model": model.served_as, "tokens": ids})
+        reply = endpoint.client.call("/detokenize", {"model": endpoint.served_as, "tokens": ids})
         theirs = reply.get("content") or reply.get("prompt") or reply.get("text") or ""
     except Refused as error:
-        if error.status not in (404, 405):
+        if error.status not in _NO_SUCH_PATH:
             raise
         # A gateway may hide that endpoint. An output's text then shows what its ids mean.
-        reply = model.client.call(model.dialect.path, model.dialect.body(_probe(model, limit=16)))
-        ids, theirs = [each.token for each in model.read(reply)], model.dialect.text(reply)
-    ours = model.tokenizer.decode(ids)
+        reply = endpoint.reply(endpoint.query(probes.PROMPTS[0], _TOKENS_WRITTEN))
+        ids, theirs = [each.token for each in endpoint.read(reply)], endpoint.dialect.text(reply)
+    ours = endpoint.tokenizer.decode(ids)
     if _letters(ours) != _letters(theirs):
-        raise ValueError(_other_tokens(f"it reads {theirs[:30]!r} for {ours[:30]!r}"))
+        raise ValueError(other_tokens(f"it reads {theirs[:30]!r} for {ours[:30]!r}"))
 
 
 def _letters(text: str) -> str:
     return "".join(c for c in text if c.isascii() and c.isalnum())
-
-
-def _other_tokens(evidence: str) -> str:
-    return f"the server's tokens are not those of the model's tokenizer: {evidence}"
-
-
-def _probe(model: ServerModel, limit: int = 1, **sampling: Any) -> Query:
-    prompt = model.tokenizer.encode(_PROBE) or [0]
-    return Query(model.served_as, prompt, limit, Sampling(**sampling), 0, LISTED)
-
-
-def _reporting(model: ServerModel) -> Reporting:
-    """Servers have flags for when they take their figures, and do not say how those are set."""
-
-    def listing(**sampling: Any) -> Listing:
-        query = _probe(model, **sampling)
-        for seed in range(_PROBE_TRIES):
-            # A bias on the end token would spoil the test, so another seed has to do.
-            if found := model.ask(query._replace(seed=seed))[0].listing:
-                return found
-        raise ValueError(f"the server at {model.client.url} lists no tokens")
-
-    plain, warm = listing(), listing(temperature=_PROBE_TEMPERATURE)
-    if not 0 < sum(plain.values()) < 1.02:
-        raise ValueError("the server lists logits, and not probabilities; see its --logprobs-mode")
-    both = sorted(
-        (token for token in plain if plain[token] and warm.get(token)), key=plain.__getitem__
-    )
-    gap, warm_gap = (math.log(own[both[-1]] / own[both[0]]) for own in (plain, warm))
-    is_tempered = warm_gap < gap * (1 + 1 / _PROBE_TEMPERATURE) / 2
-    if isinstance(model.dialect, LlamaCpp):  # its figures follow all of the settings, or none
-        return Reporting(is_tempered, is_tempered)
-    cut = listing(temperature=_PROBE_TEMPERATURE, top_k=2)
-    return Reporting(is_tempered, sum(p > 0 for p in cut.values()) <= 2 < len(both))

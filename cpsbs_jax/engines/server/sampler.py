@@ -5,9 +5,11 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
 
 from cpsbs_jax.data.example import Example
 from cpsbs_jax.engines.inputs import Inputs
@@ -16,7 +18,7 @@ from cpsbs_jax.engines.options import TargetOptions
 from cpsbs_jax.engines.outputs import Outputs
 from cpsbs_jax.engines.protocol import Request, windows_of
 from cpsbs_jax.engines.server import refusals, trunks
-from cpsbs_jax.engines.server.figures import Sampling
+from cpsbs_jax.engines.server.listings import Sampling
 from cpsbs_jax.engines.server.model import ServerModel
 from cpsbs_jax.engines.server.source import Ending, ServerSource
 from cpsbs_jax.engines.server.trunks import Result
@@ -61,10 +63,11 @@ class ServerSampler:
                 source = ServerSource(self._model, prompt, *how, self._inputs.needs_log_probs)
                 return self._run(source, request, run, stream), sum(source.decoded)
 
-            found = iter(_all(one, work, self._concurrency, given_up))
+            finished = iter(_all(one, work, self._concurrency, given_up))
+        self._model.check_unchanged()
         outputs = {}
         for request in requests:
-            runs, decoded = zip(*(next(found) for _ in range(request.runs)), strict=True)
+            runs, decoded = zip(*(next(finished) for _ in range(request.runs)), strict=True)
             self._inputs.model_rows[request.line] += sum(decoded)
             beams = self._beams(runs)
             outputs[request.line] = Outputs(
@@ -84,10 +87,10 @@ class ServerSampler:
         counts = np.array(list(map(len, runs)))
         valid, results = np.arange(counts.max()) < counts[:, None], [r for run in runs for r in run]
 
-        def table(values: Sequence[Any], empty: float = -np.inf) -> Any:
+        def table(values: ArrayLike, empty: float = -np.inf) -> Array:
             filled = np.full(valid.shape + np.shape(values)[1:], empty)
             filled[valid] = values
-            return filled
+            return cast(Array, filled)  # nothing here needs a device
 
         sequences, weights, by_chance, low, high = zip(*results, strict=True)
         longest = max(map(len, sequences))
@@ -100,8 +103,8 @@ class ServerSampler:
             log_weight=table(np.log(weights).tolist()) if self._strategy.weighted else None,
             score=log_prob,
             finished=table([self._ending.finish(y) is not None for y in sequences], False),
-            valid=cast(Any, valid),
-            failed=cast(Any, np.zeros(len(runs), bool)),
+            valid=cast(Array, valid),
+            failed=cast(Array, np.zeros(len(runs), bool)),
             stepwise=None,
             report={"least_log_prob": table(low), "by_chance": table(by_chance, 0.0)},
         )
@@ -128,9 +131,10 @@ class ServerScorer:
                 return float(np.log(chances).sum())
 
         concurrency = self._options.concurrency or self._model.concurrency
-        found = zip(members, _all(one, members, concurrency, given_up), strict=True)
+        scores = zip(members, _all(one, members, concurrency, given_up), strict=True)
+        self._model.check_unchanged()
         # The figure at temperature 1 is not known otherwise.
-        return {i: (own, own if sampling.temperature == 1 else -np.inf) for i, own in found}
+        return {i: (score, score if sampling.temperature == 1 else -np.inf) for i, score in scores}
 
 
 @contextlib.contextmanager

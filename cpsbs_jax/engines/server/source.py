@@ -7,13 +7,15 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from cpsbs_jax.engines.server.dialects import BAN, Position, Query
-from cpsbs_jax.engines.server.figures import LISTED, Listing, Reader, Reporting, Sampling, Step
+from cpsbs_jax.engines.server.listings import LISTED, Listing, Reader, Sampling, Step
 from cpsbs_jax.engines.server.model import ServerModel
 from cpsbs_jax.engines.server.trunks import Ask, Tokens
 
 Map = Callable[[Callable[[Ask], list[Step]], Iterable[Ask]], Iterable[list[Step]]]
 # Each try multiplies a token's odds by e to this power. More would round the other figures away.
 _TILT, _MOST_TRIES = 4.0, 50
+# A token outside a ban is given up after this many times the draws that one takes on average.
+_MOST_WAITS = 30
 
 
 class Ending:
@@ -54,7 +56,6 @@ class ServerSource:
         fills_gaps: bool = False,
     ):
         """With `fills_gaps`, every token gets its probability, at the cost of more requests."""
-        assert model.reporting is not None
         self._model, self._prompt, self._ending = model, prompt, ending
         self._in_flight, self._given_up, self._fills_gaps = in_flight, given_up, fills_gaps
         self._reader = Reader(sampling, model.reporting, model.vocabulary)
@@ -70,63 +71,87 @@ class ServerSource:
         """It may take several requests, as a ban lasts for a reply and a server may stop early."""
         tokens, steps, seeds = ask.prefix, list[Step](), np.random.default_rng(ask.seed)
         while not self.has_ended(tokens):
-            banned = () if steps else ask.banned
-            limit = 1 if banned else self._ending.limit - len(tokens)
-            query = self._query(
-                tokens, limit, self._reader.sampling, int(seeds.integers(2**31 - 1))
-            )
-            query = query._replace(bias=dict.fromkeys(banned, BAN), stops=self._ending.stops)
-            positions = self._ask(query)[:limit]
-            length = self._ending.finish([*tokens, *(each.token for each in positions)])
-            for position in positions[: length and length - len(tokens)]:
-                step = self._step(position)
-                if banned and step.is_listed and self._reader.reporting.tempered:
-                    chance = position.own * ask.unbanned
-                    step = Step(step.token, chance, chance, is_listed=True)
-                if self._fills_gaps and not step.is_listed:
-                    step = self.listed(tokens, step)
-                tokens = (*tokens, step.token)
-                steps.append(step)
+            if ask.banned and not steps:
+                drawn = [self._step_outside_ban(ask, seeds)]
+            else:
+                limit = self._ending.limit - len(tokens)
+                positions = self._draw(tokens, limit, seeds)
+                length = self._ending.finish([*tokens, *(each.token for each in positions)])
+                drawn = self._steps(tokens, positions[: length and length - len(tokens)])
+            tokens = (*tokens, *(step.token for step in drawn))
+            steps += drawn
+        return steps
+
+    def _draw(
+        self, tokens: Tokens, limit: int, seeds: np.random.Generator, banned: Tokens = ()
+    ) -> list[Position]:
+        query = self._query(tokens, limit, self._reader.sampling, int(seeds.integers(2**31 - 1)))
+        query = query._replace(bias=dict.fromkeys(banned, BAN), stops=self._ending.stops)
+        return self._ask(query)[:limit]
+
+    def _step_outside_ban(self, ask: Ask, seeds: np.random.Generator) -> Step:
+        """A gateway may drop the ban. To draw until it is kept gives the same distribution."""
+        for _ in range(math.ceil(_MOST_WAITS / ask.unbanned)):
+            (position,) = self._draw(ask.prefix, 1, seeds, ask.banned)
+            token, chance, listing = position
+            if token in ask.banned:
+                continue
+            if listing and max(listing, key=listing.__getitem__) not in ask.banned:
+                chance *= ask.unbanned  # these figures are from after the ban
+                return Step(token, chance, chance, is_listed=True)
+            return self._steps(ask.prefix, [position])[0]
+        raise ValueError("the server ignores logit_bias, and draws only the tokens that it lists")
+
+    def _steps(self, prefix: Tokens, positions: Sequence[Position]) -> list[Step]:
+        steps: list[Step] = []
+        for token, chance, listing in positions:
+            if not self._reader.sampling.temperature:
+                step = Step(token)  # the figures are not those of a sample
+            elif listing:
+                step = self._reader.step(token, chance, listing)
+            # A draft model leaves nearly every token without figures, and bounds would say nothing.
+            elif self._fills_gaps or listing is not None:
+                step = self.listed((*prefix, *(each.token for each in steps)), Step(token))
+            else:
+                step = Step(token)
+            steps.append(step)
         return steps
 
     def listed(self, prefix: Tokens, step: Step) -> Step:
-        own, listing = self.figures(prefix, step.token)
-        reporting = Reporting(self._reader.reporting.tempered, truncated=False)
-        return self._reader._replace(reporting=reporting).step(step.token, own, listing)
+        chance, listing = self.figures(prefix, step.token)
+        reporting = self._reader.reporting._replace(truncated=False)
+        return self._reader._replace(reporting=reporting).step(step.token, chance, listing)
 
     def figures(self, prefix: Tokens, token: int) -> tuple[float, Listing]:
         """A given token's probability after `prefix`, and the list there, with no truncation.
 
-        A bias on the token brings it into the list. One on the end token makes llama.cpp draw a
-        token for which it lists anything. Both are then taken out of the figures again.
+        SGLang lists it when asked to. Elsewhere a bias on the token brings it into the list, and
+        one on the end token makes llama.cpp draw a token for which it lists anything. Both are
+        then taken out of the figures again.
         """
-        sampling, is_raw = (
-            Sampling(self._reader.sampling.temperature),
-            not self._reader.reporting.tempered,
-        )
+        sampling, reporting = Sampling(self._reader.sampling.temperature), self._reader.reporting
+        scale = sampling.temperature if reporting.tempered else 1.0
         tilts = dict.fromkeys([self._ending.eos_ids[0], token], 0.0)
         for seed in range(_MOST_TRIES):
-            bias = {each: tilt * sampling.temperature for each, tilt in tilts.items() if tilt}
-            query = self._query(prefix, 1, sampling, seed)._replace(bias=bias)
-            if self._model.dialect.has_gaps:  # so that the tilted tokens push no others out
+            bias = {each: tilt * scale for each, tilt in tilts.items() if tilt}
+            query = self._query(prefix, 1, sampling, seed)._replace(bias=bias, wanted=[token])
+            if self._model.endpoint.dialect.has_gaps:  # so that tilted tokens push no others out
                 query = query._replace(listed=LISTED + len(tilts))
-            drawn, own, listing = self._ask(query)[0]
-            found = {**listing, drawn: own} if listing else {}
-            if found.get(token):
-                untilted = found if is_raw else _untilted(found, tilts)
+            drawn, chance, listing = self._ask(query)[0]
+            known = {**listing, drawn: chance} if listing else {}
+            if known.get(token):
+                untilted = _untilted(known, tilts) if reporting.biased else known
                 return untilted[token], untilted
-            tilts[token if found else self._ending.eos_ids[0]] += _TILT
-        return 0.0, found
-
-    def _step(self, position: Position) -> Step:
-        if not position.listing:
-            return Step(position.token)
-        if not self._reader.sampling.temperature:
-            return Step(position.token, is_listed=True)  # the figures are not those of a sample
-        return self._reader.step(position.token, position.own, position.listing)
+            tilts[token if known else self._ending.eos_ids[0]] += _TILT
+        if not reporting.biased:
+            raise ValueError(
+                "the server, or a gateway before it, ignores logit_bias, which is needed for the "
+                "probability of a token that it does not list"
+            )
+        return 0.0, known
 
     def _query(self, tokens: Tokens, limit: int, sampling: Sampling, seed: int) -> Query:
-        prompt, name = [*self._prompt, *tokens], self._model.served_as
+        prompt, name = [*self._prompt, *tokens], self._model.endpoint.served_as
         return Query(name, prompt, limit, sampling, seed, LISTED, stop_ids=self._ending.eos_ids)
 
     def _ask(self, query: Query) -> list[Position]:

@@ -18,7 +18,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from cpsbs_jax.engines.server.figures import Split, Step
+from cpsbs_jax.engines.server.listings import Split, Step
 
 Tokens = tuple[int, ...]
 # In shares: a node of this weight is split, and one that has ended is kept from that weight on.
@@ -175,7 +175,7 @@ class _Run:
         families: dict[object, list[_Node]] = {}
         for node in self._waiting:
             families.setdefault(node.family, []).append(node)
-        for group in (own for family in families.values() for own in _groups(family, share)):
+        for group in (part for family in families.values() for part in _groups(family, share)):
             for node in (node for node in group if node.trunk is not None):
                 total = sum(each.weight for each in group)
                 taken = total if total <= _HEAVY * share else share
@@ -193,8 +193,8 @@ class _Run:
         count = min(self._left, math.ceil(total / self._floor) + 1 if self._floor else self._left)
         expected = [node.weight / total * count for node in nodes]
         drawn = [i for i, times in enumerate(_rounded(expected, self._rng)) for _ in range(times)]
-        found = self._source.continuations([nodes[i].ask(self._rng) for i in drawn])
-        for i, steps in zip(drawn, found, strict=True):
+        completions = self._source.continuations([nodes[i].ask(self._rng) for i in drawn])
+        for i, steps in zip(drawn, completions, strict=True):
             self.results.append(nodes[i].completed(steps, total / count, expected[i] <= 1))
 
 

@@ -29,6 +29,7 @@ class Reporting(NamedTuple):
 
     tempered: bool
     truncated: bool
+    biased: bool = False  # by `logit_bias`
 
 
 class Split(NamedTuple):
@@ -59,14 +60,14 @@ class Reader(NamedTuple):
     vocabulary: int
     listed: int = LISTED
 
-    def step(self, token: int, own: float, listing: Listing) -> Step:
-        """`own` is the server's figure for the sampled token, which need not be listed."""
+    def step(self, token: int, chance: float, listing: Listing) -> Step:
+        """`chance` is the server's figure for the sampled token, which need not be listed."""
         ranked = sorted(listing.items(), key=lambda pair: (-pair[1], pair[0]))[: self.listed]
-        masses, own, rest, is_known = self._tempered({t: p for t, p in ranked if p > 0}, own)
+        masses, mass, rest, is_known = self._tempered({t: p for t, p in ranked if p > 0}, chance)
         total = sum(masses.values())
-        low = high = own / (total + rest)
+        low = high = mass / (total + rest)
         if not is_known:
-            high = own / (total if token in masses else total + own)
+            high = mass / (total if token in masses else total + mass)
         if self.sampling.truncates:
             return self._truncated(Step(token, low, high, None, True), masses, rest, is_known)
         if is_known and rest > _LEAST_REST:
@@ -74,11 +75,11 @@ class Reader(NamedTuple):
         doubt = 0.0 if is_known else rest / (total + rest)
         return Step(token, low, high, Split(_normalised(masses), doubt=doubt), True)
 
-    def _tempered(self, listing: Listing, own: float) -> tuple[Listing, float, float, bool]:
+    def _tempered(self, listing: Listing, chance: float) -> tuple[Listing, float, float, bool]:
         """The listed masses, the token's own, the most that the rest has, and whether exactly."""
         rest = max(1 - sum(listing.values()), 0.0)
         if self.reporting.tempered or self.sampling.temperature == 1:
-            return listing, own, rest, True
+            return listing, chance, rest, True
         power, best, last = (
             1 / self.sampling.temperature,
             max(listing.values()),
@@ -90,7 +91,8 @@ class Reader(NamedTuple):
         each = last if power > 1 else rest / max(others, 1)
         most = rest / best * (each / best) ** (power - 1) if rest else 0.0
         masses = {token: (p / best) ** power for token, p in listing.items()}
-        return {t: mass for t, mass in masses.items() if mass}, (own / best) ** power, most, False
+        masses = {token: mass for token, mass in masses.items() if mass}
+        return masses, (chance / best) ** power, most, False
 
     def _truncated(self, step: Step, masses: Listing, rest: float, is_known: bool) -> Step:
         """A list is only of use if it holds every token that the truncation keeps.
@@ -98,19 +100,21 @@ class Reader(NamedTuple):
         The other tokens could not be drawn by banning the listed ones, as a ban moves the cut.
         """
         if self.reporting.truncated:
-            fits = len(masses) < self.listed or (self.sampling.top_k or math.inf) <= self.listed
+            # Tokens that tie at the cut may all be kept, and then some are past the list's end.
+            is_short = (self.sampling.top_k or math.inf) <= self.listed and rest <= _LEAST_REST
+            fits = len(masses) < self.listed or is_short
             return step._replace(split=Split(_normalised(masses)) if fits else None)
         kept = self._kept(masses, rest if is_known else None)
         if kept is None:
             return step._replace(high=1.0)
-        # A tie at the cut may fall otherwise in the server. The raw rule allows for such a token.
+        # Rounding may move the cut in the server. The raw rule allows for such a token.
         shares = _normalised(kept)
         if step.token not in shares:
             return step._replace(high=1.0, split=Split(shares))
         return step._replace(low=shares[step.token], high=shares[step.token], split=Split(shares))
 
     def _kept(self, masses: Listing, rest: float | None) -> Listing | None:
-        """The tokens that the truncations keep; None if they are not sure to be listed."""
+        """The tokens that the truncations keep; None if the list leaves that in doubt."""
         _, top_k, top_p, min_p = self.sampling
         kept, is_whole = list(masses.items()), len(masses) < self.listed
         if top_k is not None and top_k <= self.listed:
@@ -123,6 +127,9 @@ class Reader(NamedTuple):
                 wanted, count = wanted - kept[count][1], count + 1
             kept = kept[:count]
         kept = [(token, mass) for token, mass in kept if mass >= (min_p or 0) * kept[0][1]]
+        # Some servers keep all tokens that tie at the cut, and others any of them.
+        if kept[-1][1] in list(masses.values())[len(kept) :]:
+            return None
         return dict(kept) if is_whole or len(kept) < self.listed else None
 
 
