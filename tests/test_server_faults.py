@@ -173,6 +173,28 @@ def test_more_stop_strings_than_vllm_takes_are_obeyed(tokenizer):
     assert all(token > len(stops) for h in sample.hypotheses for token in h.tokens[:-1])
 
 
+def test_a_stop_string_counts_only_after_a_thought(tmp_path):
+    toy = Toy(more=[b"<think>", b"</think>"])
+    opens, closes, stop, letter = 30, 31, 1, 2
+    script = [letter, opens, stop, stop, closes, letter, stop, letter, 0]
+
+    def logits(ids):
+        """After a letter it follows the script, and after an open thought the rest of that."""
+        if ids[0] not in (letter, opens):
+            return Toy.logits(toy, ids)
+        return 40.0 * np.eye(len(toy.pieces))[script[min(script.index(ids[0]) + len(ids), 8)]]
+
+    toy.logits = logits
+    with serving(Mock(toy)) as url:
+        model = load(toy.write(tmp_path), url)
+        samples = cpsbs_jax.sample(model, [[letter], [opens]], k=1, stop=" a", max_new_tokens=9)
+    ends = [(h.tokens, h.text, h.finished) for sample in samples for h in sample.hypotheses]
+    assert ends == [
+        (script[1:7], "<think> a a</think> b", True),
+        (script[2:7], " a a</think> b", True),
+    ]
+
+
 @pytest.mark.parametrize(
     ("kind", "options", "cause"),
     [

@@ -40,8 +40,11 @@ class ServerSampler:
         self._concurrency = options.concurrency or self._model.concurrency
         temperature = options.temperature if strategy.weighted else 0.0
         self._sampling = Sampling(temperature, options.top_k, options.top_p, options.min_p)
-        stops = options.stops, inputs.common_target.stop
-        self._ending = Ending(self._model.eos_ids, *stops, options.max_new_tokens)
+
+    def _ending(self, example: Example) -> Ending:
+        """Each example has its own, as its prompt may open a thought in which no stop counts."""
+        options, table = self._inputs.options, self._inputs.target(example).stop
+        return Ending(self._model.eos_ids, options.stops, table, options.max_new_tokens)
 
     def windows(self, skip: int) -> Iterator[Sequence[Example]]:
         size = _ROUNDS_IN_WINDOW * self._concurrency // (self._strategy.k * self._runs)
@@ -54,12 +57,14 @@ class ServerSampler:
     def draw(self, requests: Sequence[Request], stream: int = 0) -> dict[int, Outputs]:
         requests = [request for request in requests if self._inputs.encoded[request.line - 1]]
         work = [(request, run) for request in requests for run in range(request.runs)]
+        examples = {request.line: self._inputs.examples[request.line - 1] for request in requests}
+        endings = {line: self._ending(example) for line, example in examples.items()}
         with _threads(self._concurrency) as (in_flight, given_up):
 
             def one(each: tuple[Request, int]) -> tuple[list[Result], int]:
                 request, run = each
                 prompt = cast(list[int], self._inputs.encoded[request.line - 1])
-                how = self._sampling, self._ending, in_flight.map, given_up
+                how = self._sampling, endings[request.line], in_flight.map, given_up
                 source = ServerSource(self._model, prompt, *how, self._inputs.needs_log_probs)
                 return self._run(source, request, run, stream), sum(source.decoded)
 
@@ -69,9 +74,10 @@ class ServerSampler:
         for request in requests:
             runs, decoded = zip(*(next(finished) for _ in range(request.runs)), strict=True)
             self._inputs.model_rows[request.line] += sum(decoded)
-            beams = self._beams(runs)
+            beams = self._beams(runs, endings[request.line])
+            thought = self._inputs.thought(examples[request.line])
             outputs[request.line] = Outputs(
-                self._model, self._inputs.options, beams, self._strategy
+                self._model, self._inputs.options, beams, self._strategy, thought
             )
         return outputs
 
@@ -82,7 +88,7 @@ class ServerSampler:
             return trunks.branch(source, self._strategy.k, rng, float(floor))
         return trunks.independent(source, self._strategy.k, rng)
 
-    def _beams(self, runs: Sequence[list[Result]]) -> Beams:
+    def _beams(self, runs: Sequence[list[Result]], ending: Ending) -> Beams:
         runs = [sorted(run, key=lambda result: -result.high) for run in runs]
         counts = np.array(list(map(len, runs)))
         valid, results = np.arange(counts.max()) < counts[:, None], [r for run in runs for r in run]
@@ -102,7 +108,7 @@ class ServerSampler:
             model_log_prob=table(np.where(np.equal(low, high) & is_plain, high, np.nan).tolist()),
             log_weight=table(np.log(weights).tolist()) if self._strategy.weighted else None,
             score=log_prob,
-            finished=table([self._ending.finish(y) is not None for y in sequences], False),
+            finished=table([ending.finish(y) is not None for y in sequences], False),
             valid=cast(Array, valid),
             failed=cast(Array, np.zeros(len(runs), bool)),
             stepwise=None,

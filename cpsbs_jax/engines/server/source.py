@@ -70,12 +70,15 @@ class ServerSource:
     def _continuation(self, ask: Ask) -> list[Step]:
         """It may take several requests, as a ban lasts for a reply and a server may stop early."""
         tokens, steps, seeds = ask.prefix, list[Step](), np.random.default_rng(ask.seed)
+        stops = self._ending.stops
         while not self.has_ended(tokens):
             if ask.banned and not steps:
                 drawn = [self._step_outside_ban(ask, seeds)]
             else:
                 limit = self._ending.limit - len(tokens)
-                positions = self._draw(tokens, limit, seeds)
+                positions = self._draw(tokens, limit, seeds, stops)
+                # Any further request may be in a thought, where no stop string counts.
+                stops = ()
                 length = self._ending.finish([*tokens, *(each.token for each in positions)])
                 drawn = self._steps(tokens, positions[: length and length - len(tokens)])
             tokens = (*tokens, *(step.token for step in drawn))
@@ -83,16 +86,21 @@ class ServerSource:
         return steps
 
     def _draw(
-        self, tokens: Tokens, limit: int, seeds: np.random.Generator, banned: Tokens = ()
+        self,
+        tokens: Tokens,
+        limit: int,
+        seeds: np.random.Generator,
+        stops: Sequence[str],
+        banned: Tokens = (),
     ) -> list[Position]:
         query = self._query(tokens, limit, self._reader.sampling, int(seeds.integers(2**31 - 1)))
-        query = query._replace(bias=dict.fromkeys(banned, BAN), stops=self._ending.stops)
+        query = query._replace(bias=dict.fromkeys(banned, BAN), stops=stops)
         return self._ask(query)[:limit]
 
     def _step_outside_ban(self, ask: Ask, seeds: np.random.Generator) -> Step:
         """A gateway may drop the ban. To draw until it is kept gives the same distribution."""
         for _ in range(math.ceil(_MOST_WAITS / ask.unbanned)):
-            (position,) = self._draw(ask.prefix, 1, seeds, ask.banned)
+            (position,) = self._draw(ask.prefix, 1, seeds, self._ending.stops, ask.banned)
             token, chance, listing = position
             if token in ask.banned:
                 continue
