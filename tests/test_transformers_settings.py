@@ -54,6 +54,12 @@ def test_a_top_k_applies_although_it_is_transformers_default():
         ({"streamer": transformers.TextStreamer(None, skip_prompt=True)}, "streamer"),
         ({"num_return_sequences": 2, "do_sample": True}, r"custom_generate\(k=2\)"),
         ({"typical_p": 0.5}, "typical_p"),
+        ({"force_words_ids": [[3]]}, "force_words_ids"),
+        ({"dola_layers": "high"}, "dola_layers"),
+        ({"output_scores": True}, "output_scores"),
+        ({"forced_eos_token_id": 0}, "forced_eos_token_id"),
+        ({"do_sample": False}, "do_sample"),
+        ({"generation_config": transformers.GenerationConfig(brand_new=2)}, "brand_new"),
         ({"prefix_allowed_tokens_fn": lambda *_: [3]}, "prefix_allowed_tokens_fn"),
     ],
 )

@@ -5,7 +5,6 @@ import os
 import socket
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -13,7 +12,7 @@ from cpsbs_jax.common.checked import Checked, option
 from cpsbs_jax.data.example import Example
 from cpsbs_jax.data.examples import examples_of
 from cpsbs_jax.data.options import TableOptions
-from cpsbs_jax.data.tables import read_table, refuse_a_table
+from cpsbs_jax.data.tables import Row, read_table, refuse_a_table
 from cpsbs_jax.engines import loading
 from cpsbs_jax.engines.model import Model
 from cpsbs_jax.text.lines import display_name, read_parallel
@@ -31,9 +30,11 @@ class InputFlags(Checked):
     )
     jsonl: bool = option(False, bool, "The input is JSON Lines, as a name in .jsonl implies.")
 
-    def read(self, options: TableOptions, beside: Sequence[str] = ()) -> tuple[Any, Any]:
+    def read(
+        self, options: TableOptions, beside: Sequence[str] = ()
+    ) -> tuple[list[str] | list[Row] | None, list[tuple[str, ...]] | None]:
         """The sources or rows, and for each the lines of the files `beside`. Either may be None."""
-        given: list[Any] | None = None
+        given: list[str] | list[Row] | None = None
         if self.input and not options.has_fields:
             if not self.jsonl:
                 refuse_a_table(self.input, options.encoding)
@@ -41,7 +42,9 @@ class InputFlags(Checked):
         else:
             streams = read_parallel(list(beside), options.encoding)
         if options.has_fields:
-            given = read_table(self.required(), options.encoding, options.named_fields)
+            given = read_table(
+                self.required(), options.encoding, options.named_fields, options.column_names
+            )
             if streams and len(streams[0]) != len(given):
                 counts = f"{len(given)} rows, but {beside[0]} has {len(streams[0])} lines"
                 raise ValueError(f"{display_name(self.required())} has {counts}")
@@ -91,9 +94,9 @@ class ModelFlags(Checked):
         None, str, "What a chat template prints as the date. By default, when the run began."
     )
 
-    def load(self, **changes: Any) -> Model:
-        own = {name: getattr(self, name) for name in ModelFlags.names()} | changes
-        return loading.load(own.pop("model"), **own)
+    def load(self, **changes: object) -> Model:
+        values: dict = {name: getattr(self, name) for name in ModelFlags.names()} | changes
+        return loading.load(values.pop("model"), **values)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

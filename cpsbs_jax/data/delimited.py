@@ -3,8 +3,9 @@
 import csv
 import itertools
 import re
+import statistics
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from cpsbs_jax.data.fields import Cell, no_such_field, same_name
@@ -22,15 +23,23 @@ class _Header(NamedTuple):
     fits_next_row: bool
 
 
-def read_delimited(text: str, name: str, is_tsv: bool, wanted: Collection[str]) -> list[dict]:
-    """The rows below the header. The `wanted` fields show which line that is."""
+def read_delimited(
+    text: str, name: str, is_tsv: bool, wanted: Collection[str], columns: Sequence[str] = ()
+) -> list[dict]:
+    """The rows below the header. The `wanted` fields show which line that is.
+
+    `columns` stands for a header that the file lacks.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # we have a limit of our own
     lines = [line + "\n" for line in re.split("\r\n?|\n", text.lstrip("\r\n"))]
     delimiters = ["\t", _NONE] if is_tsv and "\t" in text else [",", ";", "\t", _NONE]
     # Excel may name the delimiter in a line above the header.
     if stated := re.fullmatch(r'"?sep=(.)"?[,;\t]*\n', lines[0], re.IGNORECASE):
         lines, delimiters = lines[1:], [stated[1]]
-    header = _header(lines, delimiters, name, wanted)
+    if columns:
+        header: _Header | None = _given_header(lines, delimiters, name, list(columns))
+    else:
+        header = _header(lines, delimiters, name, wanted)
     if header is None:
         return []
     for field, count in Counter(header.names).items():
@@ -54,14 +63,58 @@ def _header(
     candidates = [each for delimiter in delimiters for each in _first_rows(lines, delimiter)]
 
     def has(header: _Header, field: str) -> bool:
-        return any(same_name(field, column) for column in header.names)
+        outer = field.partition(".")[0]  # a dot reaches into a cell's list
+        return any(same_name(field, each) or same_name(outer, each) for each in header.names)
 
     holding = [each for each in candidates if all(has(each, field) for field in wanted)]
     if holding or not candidates:
         return max(holding, key=lambda h: (len(h.names), h.fits_next_row, -h.end), default=None)
     closest = max(candidates, key=lambda h: (sum(has(h, f) for f in wanted), len(h.names), -h.end))
     missing = next(field for field in wanted if not has(closest, field))
-    raise no_such_field(name, missing, closest.names)
+    raise ValueError(
+        f"{no_such_field(name, missing, closest.names)}; with no header, give --columns"
+    )
+
+
+def _given_header(lines: list[str], delimiters: list[str], name: str, names: list[str]) -> _Header:
+    """The delimiter that gives the most rows a cell for each name."""
+
+    def rows_under(delimiter: str) -> list[tuple[list[str], int]]:
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        return [(cells, reader.line_num) for cells in reader if "".join(cells).strip()]
+
+    def fits_names(cells: list[str]) -> bool:
+        return len(cells) >= len(names) and not "".join(cells[len(names) :]).strip()
+
+    tables = {each: rows_under(each) for each in (delimiters if len(names) > 1 else [_NONE])}
+    fits = {each: sum(fits_names(row) for row, _ in tables[each]) for each in tables}
+    delimiter, *rivals = (each for each in fits if fits[each] == max(fits.values()))
+    if not fits[delimiter]:
+        raise ValueError(f"{name} has no row with the {len(names)} cells that --columns names")
+    if rivals:
+        raise ValueError(
+            f"{name} has {len(names)} columns both at {delimiter!r} and at {rivals[0]!r}; "
+            "name the separator in a first line, such as sep=;"
+        )
+    first_rows = tables[delimiter][:_MOST_TITLES]
+    for cells, end in first_rows:
+        if fits_names(cells) and all(map(same_name, names, cells)):
+            return _Header(delimiter, names, end, True)  # it has that header after all
+    _refuse_a_heading([cells for cells, _ in first_rows], name, names)
+    return _Header(delimiter, names, 0, True)
+
+
+def _refuse_a_heading(rows: list[list[str]], name: str, names: list[str]) -> None:
+    """With no header to show where the table starts, its first row must look like the others."""
+    words = [column for column in names if len(column) > 1]  # a letter may be a gold answer
+    if any(same_name(word, cell) for word in words for cell in rows[0]):
+        raise ValueError(f"{name} seems to have a header of its own; leave out --columns")
+    first, *later = (sum(bool(cell.strip()) for cell in cells) for cells in rows)
+    if later and first < statistics.median_low(later):
+        raise ValueError(
+            f"{name} begins with a short row, which may be a title; delete it, or put a header "
+            "above the first row of the table"
+        )
 
 
 def _first_rows(lines: list[str], delimiter: str) -> Iterator[_Header]:

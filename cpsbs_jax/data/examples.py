@@ -4,10 +4,10 @@ import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import cast
 
 from cpsbs_jax.common.checked import listed
-from cpsbs_jax.data.choices import Choices, gold_labels
+from cpsbs_jax.data.choices import Choices, Key, gold_labels
 from cpsbs_jax.data.example import Example, Form, Source
 from cpsbs_jax.data.fields import Fields
 from cpsbs_jax.data.options import Table, TableOptions
@@ -58,25 +58,41 @@ def examples_of(
     return list(map(with_prompt, examples))
 
 
-def _of_list(sources: Any) -> list[Example]:
+def _of_list(sources: Sources) -> list[Example]:
     if isinstance(sources, str):
         raise ValueError("expected a list of strings, not one string")
-    if hasattr(sources, "columns") or any(isinstance(each, Mapping) for each in sources):
+    is_frame = hasattr(sources, "columns") or not isinstance(sources, Iterable)
+    if is_frame or any(isinstance(each, Mapping) for each in cast(Iterable[object], sources)):
         raise ValueError("the inputs are a table, so input_field or template is needed")
     return [
         Example(line, source, source, text=source if isinstance(source, str) else "")
-        for line, source in enumerate(sources, 1)
+        for line, source in enumerate(cast(Sequence[Source], sources), 1)
     ]
 
 
-def _of_table(table: Any, options: TableOptions, what: str) -> list[Example]:
+def _of_table(table: object, options: TableOptions, what: str) -> list[Example]:
     if isinstance(table, str | Mapping) or not isinstance(table, Iterable):
         raise ValueError(f"a table is a list of dicts or a DataFrame, not a {type(table).__name__}")
     if options.input_field is not None and options.template is not None:
         raise ValueError("a table needs one of input_field and template")
     is_frame = hasattr(table, "to_dict") and hasattr(table, "iloc")
     rows = table.to_dict("records") if is_frame else table  # type: ignore[attr-defined]
-    return [_of_row(n, Fields(row, f"{what} {n}"), options) for n, row in enumerate(rows, 1)]
+    named = (_named(row, options, f"{what} {n}") for n, row in enumerate(rows, 1))
+    return [_of_row(n, row, options) for n, row in enumerate(named, 1)]
+
+
+def _named(row: object, options: TableOptions, where: str) -> Fields:
+    """Under `columns`, a row may be a plain list of cells."""
+    names = options.column_names
+    if names and isinstance(row, Mapping) and list(row) == list(range(len(row))):
+        row = list(row.values())  # as pandas reads a file with no header
+    if names and isinstance(row, list | tuple):
+        if len(row) != len(names):
+            raise ValueError(f"{where} has {len(row)} cells, and columns names {len(names)}")
+        row = dict(zip(names, row, strict=True))
+    if names and isinstance(row, Mapping) and list(row) != names:
+        raise ValueError(f"columns is for a table with no header, and {where} names its fields")
+    return Fields(row, where)
 
 
 def _of_row(line: int, row: Fields, options: TableOptions) -> Example:
@@ -126,8 +142,8 @@ def _choices(row: Fields, options: TableOptions) -> Choices | None:
         texts = row.items(names[0])
     else:  # each field is one option, even if it looks like a list
         texts = ["" if row.is_blank([name]) else row.text(name) for name in names]
-    choices = Choices(
-        tuple(check_segment(own, row.where).strip() for own in texts), options.letters
+    choices = Choices.of(
+        [check_segment(text, row.where).strip() for text in texts], options.letters
     )
     if sum(map(bool, choices.texts)) < 2:
         raise ValueError(f'{row.where} has fewer than two options; write a list as ["a", "b"]')
@@ -147,17 +163,19 @@ def _form(row: Fields, options: TableOptions) -> Form | None:
 
 
 def _with_gold_labels(examples: list[Example], options: TableOptions, what: str) -> list[Example]:
-    """Each gold answer becomes the label of the option that it names."""
-    golds = [
-        (f"{what} {e.line}", e.choices, gold) for e in examples if e.choices for gold in e.golds
+    """Each gold answer becomes the label of the option that it names, and of any equal to it."""
+    keys = [
+        Key(f"{what} {e.line}", e.choices, gold) for e in examples if e.choices for gold in e.golds
     ]
-    labels = iter(gold_labels(golds, options.gold_as))
-    return [
-        replace(each, references=[next(labels) for _ in each.golds])
-        if each.choices and each.golds
-        else each
-        for each in examples
-    ]
+    labels = iter(gold_labels(keys, options.gold_as))
+
+    def labelled(example: Example) -> Example:
+        if not (example.choices and example.golds):
+            return example
+        named = [example.choices.spellings(next(labels)) for _ in example.golds]
+        return replace(example, references=[label for equal in named for label in equal])
+
+    return list(map(labelled, examples))
 
 
 def _with_references(examples: list[Example], references: References) -> list[Example]:
@@ -167,7 +185,7 @@ def _with_references(examples: list[Example], references: References) -> list[Ex
             f"there are {len(examples)} sources but {count} references; give one entry each"
         )
     pairs = zip(examples, references, strict=True)
-    return [replace(each, references=_checked(each.line, listed(own))) for each, own in pairs]
+    return [replace(each, references=_checked(each.line, listed(golds))) for each, golds in pairs]
 
 
 def _checked(line: int, references: list[str] | None) -> list[str] | None:
@@ -184,7 +202,9 @@ def _shots(options: TableOptions) -> list[Example]:
         options, id_field=None, group_field=None, regex_field=None, json_schema_field=None
     )
     if isinstance(table, str | os.PathLike):
-        table = read_table(os.fspath(table), options.encoding, options.named_fields)
+        table = read_table(
+            os.fspath(table), options.encoding, options.named_fields, options.column_names
+        )
     shots = _with_gold_labels(_of_table(table, options, "shots, row"), options, "shots, row")
     shots = [shot for shot in shots if shot.question]
     for shot in (shot for shot in shots if not shot.golds):

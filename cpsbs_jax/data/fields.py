@@ -9,11 +9,10 @@ import numbers
 import re
 import string
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
-from cpsbs_jax.text.chat import Message
+from cpsbs_jax.text.chat import Message, as_messages
 
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 # NumPy prints an array with no commas.
@@ -25,7 +24,7 @@ _GROUPED_NUMBER = re.compile(r"\[\s*(-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?)\s*\]")
 class Cell(str):
     """The text of a CSV cell, which may spell a list."""
 
-    def as_list(self) -> list[Any] | None:
+    def as_list(self) -> list[object] | None:
         """What json.dumps, pandas or NumPy wrote: ["a", "b"], ['a', 'b'] or ['a' 'b']."""
         text = self.strip()
         if not text.startswith("["):
@@ -34,11 +33,11 @@ class Cell(str):
             text = f"[{', '.join(_NUMPY_ITEM.findall(text))}]"
         for parse in (json.loads, _python_list):
             try:
-                found = parse(text)
+                parsed = parse(text)
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue
-            if isinstance(found, list):
-                return found
+            if isinstance(parsed, list):
+                return parsed
         return None
 
 
@@ -66,23 +65,21 @@ class Fields:
         self._row, self.where = row, where
 
     @property
-    def whole(self) -> dict[str, Any]:
-        return {name: str(own) if isinstance(own, Cell) else own for name, own in self._row.items()}
+    def whole(self) -> dict[str, object]:
+        return {name: str(v) if isinstance(v, Cell) else v for name, v in self._row.items()}
 
     def is_blank(self, fields: Iterable[str] | None = None) -> bool:
         """Whether these fields, or else all, hold nothing."""
         values = map(_present, self._row.values()) if fields is None else map(self.value, fields)
-        return all(own is None or (isinstance(own, str) and not own.strip()) for own in values)
+        return all(v is None or (isinstance(v, str) and not v.strip()) for v in values)
 
-    def value(self, field: str) -> Any:
-        """None for null or NaN. A dot reaches inside, as in answers.text."""
-        found: Any = self._row
-        for part in [field] if _key(self._row, field) is not None else field.split("."):
-            key = _key(found, part) if isinstance(found, Mapping) else None
-            if key is None:
-                raise no_such_field(self.where, field, self._row)
-            found = found[key]
-        return _present(found)
+    def value(self, field: str) -> object:
+        """None for null or NaN. A dot reaches inside, as in answers.text, and through a list."""
+        path = [field] if _key(self._row, field) is not None else field.split(".")
+        try:
+            return _reached(self._row, path)
+        except KeyError:
+            raise no_such_field(self.where, field, self._row) from None
 
     def text(self, field: str) -> str:
         """A list's items are joined by commas."""
@@ -92,8 +89,9 @@ class Fields:
 
     def input(self, field: str) -> str | list[Message]:
         value = self._perhaps_a_list(field)
-        is_chat = isinstance(value, list) and value and isinstance(value[0], Mapping)
-        return [dict(message) for message in value] if is_chat else self.text(field)
+        if isinstance(value, list) and value and isinstance(value[0], Mapping):
+            return as_messages(value, self.where) or []
+        return self.text(field)
 
     def filled(self, template: str, given: Mapping[str, str]) -> str:
         """The template with each field's text, or with what is `given` in its place."""
@@ -113,18 +111,38 @@ class Fields:
         value = self.value(field)
         return value if type(value) is int else self._spell(value, field)
 
-    def _perhaps_a_list(self, field: str) -> Any:
+    def _perhaps_a_list(self, field: str) -> object:
         value = self.value(field)
-        found = value.as_list() if isinstance(value, Cell) else None
-        return value if found is None else found
+        items = value.as_list() if isinstance(value, Cell) else None
+        return value if items is None else items
 
     def _spell(self, value: object, field: str) -> str:
         if isinstance(value, float):
             return np.format_float_positional(value, trim="-")  # 0.00001, and not 1e-05
         if isinstance(value, str | numbers.Number | datetime.date):
             return str(value)
-        found = "nothing" if value is None else f"a {type(value).__name__}"
-        raise ValueError(f"{self.where} has {found} in {field!r}, not text or a number")
+        kind = "nothing" if value is None else f"a {type(value).__name__}"
+        inside = (
+            f"; name a part, as in {field}.{list(value)[-1]}"
+            if isinstance(value, dict) and value
+            else ""
+        )
+        raise ValueError(f"{self.where} has {kind} in {field!r}, not text or a number{inside}")
+
+
+def _reached(value: object, path: list[str]) -> object:
+    """What lies at the end of a path of names. From a list, that of each item."""
+    value = _present(value)
+    if not path:
+        return value
+    if isinstance(value, Cell):
+        value = value.as_list()
+    if isinstance(value, list | tuple):
+        reached = [_reached(item, path) for item in value]
+        return [each for part in reached for each in (part if isinstance(part, list) else [part])]
+    if not isinstance(value, Mapping) or (key := _key(value, path[0])) is None:
+        raise KeyError(path[0])
+    return _reached(value[key], path[1:])
 
 
 def _key(row: Mapping, field: str) -> object:
@@ -135,7 +153,7 @@ def _key(row: Mapping, field: str) -> object:
     return alike[0] if len(alike) == 1 else None
 
 
-def _present(value: Any) -> Any:
+def _present(value: object) -> object:
     value = value.tolist() if hasattr(value, "tolist") else value
     is_nan = isinstance(value, float) and math.isnan(value)
     return None if is_nan or type(value).__name__ == "NAType" else value
@@ -145,11 +163,11 @@ def parts(template: str) -> list[tuple[str, str | None]]:
     """Each stretch of a template's own text, and the field after it."""
     advice = "write {field} for a field, and {{ or }} for a brace"
     try:
-        found = list(string.Formatter().parse(template))
+        stretches = list(string.Formatter().parse(template))
     except ValueError as error:
         raise ValueError(f"the template is not valid: {error}; {advice}") from None
-    if any(field == "" or form or conversion for _, field, form, conversion in found):
+    if any(field == "" or form or conversion for _, field, form, conversion in stretches):
         raise ValueError(f"the template has braces that hold no field's name; {advice}")
-    if all(field is None for _, field, _, _ in found):
+    if all(field is None for _, field, _, _ in stretches):
         raise ValueError(f"the template names no field; {advice}")
-    return [(text, field) for text, field, _, _ in found]
+    return [(text, field) for text, field, _, _ in stretches]

@@ -28,6 +28,9 @@ class FileOptions(Checked):
 class TableOptions(FileOptions):
     """What makes an input from a table's row, and what is put before every input."""
 
+    columns: str | Sequence[str] | None = option(
+        None, list, "The names of the columns of a CSV or TSV that has no header."
+    )
     input_field: str | None = option(None, str, "The input is a table, and this field its text.")
     template: str | None = option(None, str, "Or text with {field} for each field to put in.")
     references_field: str | Sequence[str] | None = option(
@@ -39,7 +42,9 @@ class TableOptions(FileOptions):
     )
     letters: bool = option(False, bool, "The model answers with an option's letter.")
     gold_as: str | None = option(
-        None, str, "How gold answers name an option, if that is unclear: text, letter or index."
+        None,
+        str,
+        "How gold answers name an option: text, letter, index (from 0) or number (from 1).",
     )
     regex_field: str | None = option(None, str, "The field with each row's own --regex.")
     json_schema_field: str | None = option(None, str, "The field with each row's own schema.")
@@ -56,12 +61,20 @@ class TableOptions(FileOptions):
         super().__post_init__()
         if self.thought_end is not None and not 0 < len(self.thought_end) <= _MOST_MARK_CHARACTERS:
             raise ValueError(f"thought_end must have 1 to {_MOST_MARK_CHARACTERS} characters")
+        if self.columns and not self.has_fields:
+            raise ValueError("columns goes with input_field, template or another field")
+        if len(set(self.column_names) - {""}) < len(self.column_names):
+            raise ValueError("columns must give each column a name of its own")
         if (self.letters or self.gold_as) and not self.choices_field:
             raise ValueError("letters and gold_as go with choices_field")
         if self.gold_as not in (None, *READINGS):
             raise ValueError(f"gold_as must be one of {', '.join(READINGS)}; got {self.gold_as!r}")
         if sum(map(bool, (self.choices_field, self.regex_field, self.json_schema_field))) > 1:
             raise ValueError("give only one of choices_field, regex_field and json_schema_field")
+
+    @property
+    def column_names(self) -> list[str]:
+        return [name.strip() for name in listed(self.columns or ())]
 
     @property
     def input_fields(self) -> list[str]:
@@ -74,7 +87,10 @@ class TableOptions(FileOptions):
     @property
     def named_fields(self) -> list[str]:
         others = (getattr(self, name) for name in TableOptions.names() if name.endswith("_field"))
-        return [*self.input_fields, *(field for own in others if own for field in listed(own))]
+        return [
+            *self.input_fields,
+            *(field for names in others if names for field in listed(names)),
+        ]
 
     @property
     def has_fields(self) -> bool:

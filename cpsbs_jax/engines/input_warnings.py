@@ -58,7 +58,7 @@ class InputWarnings(LineWarnings):
 def source_warnings(
     model: Model, sources: Sequence[Source], inputs: Sequence[Encoded]
 ) -> list[str]:
-    found = InputWarnings(model)
+    warnings = InputWarnings(model)
     for line, (source, ids) in enumerate(zip(sources, inputs, strict=True), 1):
-        found.of_source(line, source, ids)
-    return found.messages()
+        warnings.of_source(line, source, ids)
+    return warnings.messages()

@@ -1,6 +1,7 @@
 """A `Sampler` for examples that list their options. Each option is scored, so none is missed."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -44,8 +45,11 @@ class ListedSampler:
         self._pairs: list[Pair] = []
         self._options: dict[int, list[_Option]] = {}  # by line
         for example, ids in zip(inputs.examples, inputs.encoded, strict=True):
-            for label in example.choices.labels if ids and example.choices else ():
-                for pair in self._ways_to_write(example, label):
+            if not (ids and example.choices):
+                continue
+            for label in example.choices.labels:
+                ways = (self._ways_to_write(example, s) for s in example.choices.spellings(label))
+                for pair in itertools.chain.from_iterable(ways):
                     option = _Option(label, len(self._pairs))
                     self._options.setdefault(example.line, []).append(option)
                     self._pairs.append(pair)

@@ -91,7 +91,7 @@ class Saved:
             self._line_up(table)
         if len(table) < (last := self.examples[-1].line):
             raise ValueError(f"the samples have line {last}, and there are {len(table)} references")
-        rows = [table[own.line - 1] for own in self.examples]
+        rows = [table[each.line - 1] for each in self.examples]
         _check_same_inputs(self.examples, rows)
         self.examples = list(map(_paired, self.examples, rows))
 
@@ -102,7 +102,7 @@ class Saved:
             raise ValueError(f"there are {counts}; give each input one line with all its texts")
         if any(each.id is None for each in (*table, *self.examples)):
             return
-        line_of = {str(own.id): own.line for own in self.examples}
+        line_of = {str(each.id): each.line for each in self.examples}
         if len(line_of) < len(self.examples) or len({str(row.id) for row in table}) < len(table):
             raise ValueError("an id stands twice, so the samples do not pair up with the rows")
         for row in (row for row in table if str(row.id) not in line_of):
@@ -113,7 +113,7 @@ class Saved:
     @property
     def typical(self) -> Sample:
         """One that shows the run's method and constraint."""
-        lines = (own for own in map(self.of, self.examples) if not _is_blank(own))
+        lines = (line for line in map(self.of, self.examples) if not _is_blank(line))
         return next(lines, self.of(self.examples[0]))[0]
 
     def outputs(self, skip: int, cut: str | None) -> Iterator[tuple[Example, Outputs | None]]:
@@ -135,21 +135,23 @@ def _is_blank(samples: list[Sample]) -> bool:
 
 def _check_same_inputs(sampled: list[Example], rows: list[Example]) -> None:
     pairs = list(zip(sampled, rows, strict=True))
-    for own, row in pairs:
-        if None not in (own.id, row.id) and str(own.id) != str(row.id):
-            raise ValueError(f"row {own.line} has the id {row.id}, and its samples {own.id}")
-    if all(None not in (own.id, row.id) for own, row in pairs) or not any(e.text for e in sampled):
+    for saved, row in pairs:
+        if None not in (saved.id, row.id) and str(saved.id) != str(row.id):
+            raise ValueError(f"row {saved.line} has the id {row.id}, and its samples {saved.id}")
+    if all(None not in (saved.id, row.id) for saved, row in pairs) or not any(
+        e.text for e in sampled
+    ):
         return
     if all(row.row and row.prompt is None for row in rows):
         raise ValueError("give input_field or template, so that the rows can be told from others")
     if not any(row.text for row in rows):
         return
-    place = first_mismatch([own.text for own in sampled], [row.text for row in rows])
+    place = first_mismatch([saved.text for saved in sampled], [row.text for row in rows])
     if place is not None:
-        own, row = pairs[place]
+        saved, row = pairs[place]
         raise ValueError(
-            f"row {row.line} asks {row.text[-60:]!r}, and its samples are for {own.text[-60:]!r}; "
-            "give the inputs that were sampled, in their order"
+            f"row {row.line} asks {row.text[-60:]!r}, and its samples are for "
+            f"{saved.text[-60:]!r}; give the inputs that were sampled, in their order"
         )
 
 
@@ -183,15 +185,15 @@ class _SavedOutputs(Outputs):
     """One line's saved runs, as an engine would give them."""
 
     def __init__(self, samples: Sequence[Sample], cut: str | None):
-        found = [h for sample in samples for h in sample.hypotheses]
-        if any(h.log_weight is None for h in found):
+        drawn = [h for sample in samples for h in sample.hypotheses]
+        if any(h.log_weight is None for h in drawn):
             raise ValueError(f"{samples[0].method} is a search, so its samples give no estimate")
         counts = np.array([len(sample.hypotheses) for sample in samples])
         self.valid = np.arange(max(counts.max(), 1)) < counts[:, None]
-        self.tokens, self.texts = [tuple(h.tokens) for h in found], [h.text for h in found]
+        self.tokens, self.texts = [tuple(h.tokens) for h in drawn], [h.text for h in drawn]
         self.hides_tokens = np.array(["hidden_tokens" in sample.warnings for sample in samples])
         self.error_bars = strategy_of(samples[0]).error_bars
-        rules = (own.cut_rule for own in samples if not all(h.finished for h in own.hypotheses))
+        rules = (run.cut_rule for run in samples if not all(h.finished for h in run.hypotheses))
         self.cut_rule = cut or next(rules, "text")
 
         def table(values: list, empty: float = -np.inf) -> Any:
@@ -201,29 +203,28 @@ class _SavedOutputs(Outputs):
 
         report: dict[str, Any] = {}
         if constraint := samples[0].constraint:
-            report["log_potential"] = table([h.log_potential or 0 for h in found], 0.0)
+            report["log_potential"] = table([h.log_potential or 0 for h in drawn], 0.0)
             ceiling = np.inf if "potential" in constraint else 0.0
             report["log_ceiling"] = np.full(len(samples), ceiling)
         if samples[0].dropped_mass is not None:
             report["dropped_mass"] = np.array([sample.dropped_mass for sample in samples], float)
         report["lost_mass"] = np.array([sample.lost_mass or 0.0 for sample in samples])
-        if any(h.by_chance is not None for h in found):
-            report["by_chance"] = table([h.by_chance or 0 for h in found], 0.0)
-        if any(h.least_log_prob is not None for h in found):
-            lows = [h.log_prob if h.least_log_prob is None else h.least_log_prob for h in found]
+        if any(h.by_chance is not None for h in drawn):
+            report["by_chance"] = table([h.by_chance or 0 for h in drawn], 0.0)
+        if any(h.least_log_prob is not None for h in drawn):
+            lows = [h.log_prob if h.least_log_prob is None else h.least_log_prob for h in drawn]
             report["least_log_prob"] = table(lows)
         known = {
-            "length": table([len(h.tokens) for h in found], 0),
-            "log_prob": table([h.log_prob for h in found]),
-            "log_weight": table([h.log_weight for h in found]),
-            "finished": table([h.finished for h in found], False),
+            "length": table([len(h.tokens) for h in drawn], 0),
+            "log_prob": table([h.log_prob for h in drawn]),
+            "log_weight": table([h.log_weight for h in drawn]),
+            "finished": table([h.finished for h in drawn], False),
         }
         blank: dict[str, Any] = dict.fromkeys(Beams._fields)
         blank.update(known, valid=self.valid, report=report)
         self.beams = Beams(**blank)
-        lost = np.log(np.maximum(report["lost_mass"], 1e-300))
-        if not constraint and weights_are_uneven(np.column_stack([known["log_weight"], lost])):
-            self.evidence, self.error_bars = (
-                self.evidence.with_sure_weights(),
-                ErrorBars.ONLY_BOUNDS,
-            )
+        log_lost = np.log(np.maximum(report["lost_mass"], np.finfo(float).tiny))
+        log_weights = np.column_stack([known["log_weight"], log_lost])
+        if not constraint and weights_are_uneven(log_weights):
+            self.evidence = self.evidence.with_sure_weights()
+            self.error_bars = ErrorBars.ONLY_BOUNDS

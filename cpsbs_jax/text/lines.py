@@ -1,19 +1,44 @@
 """Reads a file of one segment to a line."""
 
+import gzip
+import io
 import json
 import sys
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 MAX_LINE_CHARACTERS = 800_000
+# A small gzip file can unpack to more than memory holds.
+MAX_UNPACKED_BYTES = 512 << 20
+_GZIP = b"\x1f\x8b"
 # How gzip, zip, xz, zstd and bzip2 files begin.
-_COMPRESSED = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh91AY&SY")
+_COMPRESSED = (_GZIP, b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh91AY&SY")
 _GIVE_ENCODING = "give its encoding, as in --encoding=utf-16 or --encoding=cp1252"
 
 
 def read_bytes(path: str) -> bytes:
-    """Of a file, or of standard input for "-"."""
-    return sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
+    """Of a file, or of standard input for "-". If it is gzip, of what it holds."""
+    data = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
+    return _unpacked(data, display_name(path)) if data.startswith(_GZIP) else data
+
+
+def _unpacked(data: bytes, name: str) -> bytes:
+    try:
+        with gzip.open(io.BytesIO(data)) as file:
+            file.seek(MAX_UNPACKED_BYTES)  # which keeps nothing in memory
+            if file.read(1):
+                limit = f"{MAX_UNPACKED_BYTES >> 20} MiB"
+                raise ValueError(f"{name} unpacks to more than the limit of {limit}; unpack it")
+            file.seek(0)
+            return file.read()
+    except (OSError, EOFError, zlib.error) as error:
+        raise ValueError(f"{name} is no whole gzip file: {error}") from None
+
+
+def suffix_of(path: str) -> str:
+    """The ending that names its format: .csv for both T.CSV and t.csv.gz."""
+    return Path(path.lower().removesuffix(".gz")).suffix
 
 
 def read_text(path: str, encoding: str = "utf-8", advice: str = _GIVE_ENCODING) -> str:
@@ -52,11 +77,14 @@ def each_line(path: str, encoding: str) -> Iterator[str]:
         yield from read_lines(path, encoding)
         return
     try:
-        with Path(path).expanduser().open(encoding=encoding) as file:
-            for line in file:
-                if "\0" in line:
-                    raise UnicodeError
-                yield line.lstrip("\ufeff")
+        with Path(path).expanduser().open("rb") as file:
+            is_packed = file.peek().startswith(_GZIP)
+            unpacked = io.BytesIO(_unpacked(file.read(), path)) if is_packed else file
+            with io.TextIOWrapper(unpacked, encoding) as lines:
+                for line in lines:
+                    if "\0" in line:
+                        raise UnicodeError
+                    yield line.lstrip("\ufeff")
     except (UnicodeError, LookupError):
         read_text(path, encoding)  # which names the cause
         raise
@@ -70,7 +98,7 @@ def read_segments(path: str, encoding: str = "utf-8", jsonl: bool = False) -> li
     segments = [line.rstrip(" \t") for line in read_lines(path, encoding)]
     for number, segment in enumerate(segments, 1):
         where = f"{display_name(path)}, line {number},"
-        if (jsonl or path.lower().endswith(".jsonl")) and segment.strip():
+        if (jsonl or suffix_of(path) == ".jsonl") and segment.strip():
             segments[number - 1] = segment = _text_of(segment, where)
         check_segment(segment, where)
     return segments

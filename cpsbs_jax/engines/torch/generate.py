@@ -43,15 +43,21 @@ _SHARED = {
     "no_repeat_ngram_size": "no_repeat_ngram_size",
     "repetition_penalty": "repetition_penalty",
 }
-# Its other settings that would change the distribution.
-_REFUSED = (
-    *("bad_words_ids", "begin_suppress_tokens", "encoder_no_repeat_ngram_size"),
-    *("encoder_repetition_penalty", "eta_cutoff", "exponential_decay_length_penalty"),
-    *("forced_eos_token_id", "guidance_scale", "max_time", "min_length"),
-    *("sequence_bias", "stop_strings"),
-    *("suppress_tokens", "top_h", "typical_p", "watermarking_config"),
-    *("streamer", "assistant_model", "prefix_allowed_tokens_fn"),
+# Its other settings that are obeyed. One that is not listed here is refused.
+_OBEYED = (
+    *("inputs", "custom_generate", "return_dict_in_generate", "max_length", "max_new_tokens"),
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+    *("decoder_start_token_id", "forced_bos_token_id"),
+    *("do_sample", "num_beams", "num_return_sequences"),  # which must agree with the method
 )
+# Those that change no result.
+_HARMLESS = (
+    *("use_cache", "cache_implementation", "disable_compile", "renormalize_logits"),
+    *("transformers_version", "_from_model_config"),
+)
+_CACHES = {"past_key_values", "cache", *ALL_CACHE_NAMES}
+# Those that 1 turns off. Any other is off at 0, False or an empty list.
+_OFF_AT_ONE = ("encoder_repetition_penalty", "guidance_scale", "typical_p", "num_beam_groups")
 
 
 @dataclasses.dataclass
@@ -85,7 +91,7 @@ def _generate(
     if module.config.model_type == "whisper":
         raise ValueError("Whisper's generate keeps one row for a clip; use from_transformers")
     asked = _asked_of_generate()
-    _refuse_unapplied(asked, strategy.k)
+    _refuse_unapplied(asked, strategy, options)
     wanted = _target_options(asked, options)
     del arguments["logits_processor"], arguments["stopping_criteria"]  # the checkpoint's own
     ids, arguments = _one_row_each(config, ids, arguments)
@@ -119,7 +125,7 @@ def _generate(
     return output if config.return_dict_in_generate else output["sequences"]
 
 
-def _asked_of_generate() -> dict[str, Any]:
+def _asked_of_generate() -> Arguments:
     """What the user passed to the call of `generate` that we are inside.
 
     transformers merges that with the checkpoint's settings and its own defaults before it calls us.
@@ -136,30 +142,50 @@ def _asked_of_generate() -> dict[str, Any]:
     config = asked.pop("generation_config", None)
     if config is None or config is asked["self"].generation_config:
         config = GenerationConfig()
-    asked = config.to_diff_dict() | asked | asked.get("kwargs", {})
+    del asked["self"]
+    # The other keywords are the model's inputs, which transformers checks and hands on.
+    keywords = asked.pop("kwargs", {}).items()
+    settings = {name: value for name, value in keywords if _is_setting(name, config)}
+    asked = config.to_diff_dict() | asked | settings
     return {name: value for name, value in asked.items() if value is not None}
 
 
-def _refuse_unapplied(asked: dict[str, Any], k: int) -> None:
-    for name in _REFUSED:
-        value = asked.get(name)
-        is_neutral = name.endswith(("penalty", "scale", "typical_p")) and value == 1
-        if value and not is_neutral:
-            raise ValueError(f"custom_generate does not implement {name}; leave it out")
+def _is_setting(name: str, config: GenerationConfig) -> bool:
+    return hasattr(config, name) or name in _CACHES or name == "assistant_tokenizer"
+
+
+def _is_off(name: str, value: object) -> bool:
+    if name in _OFF_AT_ONE:
+        return value == 1
+    is_empty = isinstance(value, int | float | list | tuple | dict) and not value
+    return is_empty and not name.endswith("token_id")
+
+
+def _refuse_unapplied(asked: Arguments, strategy: Strategy, options: DecodeOptions) -> None:
+    k = strategy.k
     for each in (*asked.get("logits_processor", ()), *asked.get("stopping_criteria", ())):
         raise ValueError(f"custom_generate does not apply {type(each).__name__}; leave it out")
+    for name, value in asked.items():
+        if name not in (*_SHARED, *_OBEYED, *_HARMLESS, *_CACHES) and not _is_off(name, value):
+            raise ValueError(f"custom_generate does not implement {name}; leave it out")
+    if strategy.weighted and not asked.get("do_sample", True):
+        raise ValueError('do_sample is False, and this method samples; for a search, give "beam"')
+    for name in asked.keys() & {"max_length", "max_new_tokens"}:
+        is_same = (name, asked[name]) == ("max_new_tokens", options.max_new_tokens)
+        if "max_new_tokens" in options.given and not is_same:
+            raise ValueError(f"generate has {name}, and custom_generate its own max_new_tokens")
     for name in ("num_return_sequences", "num_beams"):
         if asked.get(name, k) != k and (name, asked[name]) != ("num_beams", 1):
             raise ValueError(
                 f"{name} is {asked[name]}, and custom_generate returns k = {k} sequences for each "
                 f"input; write custom_generate(k={asked[name]})"
             )
-    for name in {"past_key_values", "cache", *ALL_CACHE_NAMES} & asked.keys():
+    for name in _CACHES & asked.keys():
         if not hasattr(asked[name], "get_seq_length") or asked[name].get_seq_length():
             raise ValueError(f"custom_generate reads the whole prompt itself; leave {name} out")
 
 
-def _target_options(asked: dict[str, Any], options: DecodeOptions) -> TargetOptions:
+def _target_options(asked: Arguments, options: DecodeOptions) -> TargetOptions:
     values = {ours: getattr(options, ours) for ours in (*_SHARED.values(), "processors")}
     for theirs, ours in _SHARED.items():
         if theirs in asked:
