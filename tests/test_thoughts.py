@@ -139,4 +139,9 @@ def test_the_model_goes_on_from_the_assistants_turn(tmp_path):
     assert [each.log_prob for each in plain.hypotheses] == pytest.approx(
         [each.log_prob for each in spelled.hypotheses]
     )
+    (scored,) = cpsbs_jax.score(model, [chat("the bat ")], ["sat"], end_token=False)
+    (whole,) = cpsbs_jax.score(
+        model, ["<tag>a boat?<|end|>\n<tag>the bat"], [" sat"], end_token=False
+    )
+    assert scored.log_prob == pytest.approx(whole.log_prob)
     assert plain.source == "a boat?" and thinking.in_thought and not plain.in_thought

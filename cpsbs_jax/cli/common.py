@@ -32,7 +32,7 @@ class InputFlags(Checked):
 
     def read(
         self, options: TableOptions, beside: Sequence[str] = ()
-    ) -> tuple[list[str] | list[Row] | None, list[tuple[str, ...]] | None]:
+    ) -> tuple[list[str] | list[Row] | None, list | None]:
         """The sources or rows, and for each the lines of the files `beside`. Either may be None."""
         given: list[str] | list[Row] | None = None
         if self.input and not options.has_fields:

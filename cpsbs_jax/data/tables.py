@@ -3,7 +3,7 @@
 import io
 import json
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cpsbs_jax.data.delimited import read_delimited
 from cpsbs_jax.text.lines import as_text, display_name, read_bytes, suffix_of
@@ -11,7 +11,7 @@ from cpsbs_jax.text.lines import as_text, display_name, read_bytes, suffix_of
 if TYPE_CHECKING:
     import pyarrow
 
-Row = dict[str, object]
+Row = dict[str, Any]  # a cell is whatever JSON or Parquet can hold
 
 _DELIMITED = (".csv", ".tsv")
 _PARQUET = b"PAR1"

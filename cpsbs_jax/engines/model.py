@@ -203,10 +203,9 @@ class Model(abc.ABC):
 
         return self.tokenizer.encode_around(surround, plain)
 
-    def encode_target(self, target: str, end_token: bool = True, begun: bool = False) -> list[int]:
-        """The ids with which the model would write `target`, in a turn that may have `begun`."""
-        opening, end = self._turn if self.chat else ("", None)
-        opening = "" if begun else opening
+    def encode_target(self, target: str, end_token: bool = True) -> list[int]:
+        """The ids with which the model would write `target`."""
+        opening = self._turn[0] if self.chat else ""
         if self.continues_prompt and opening.strip():  # such as an empty thought
             opening = "" if thoughts.has_thought(target) else opening
             ids = self.tokenizer.encode_around(lambda text: opening + text, [target])
@@ -214,8 +213,12 @@ class Model(abc.ABC):
             ids = self.tokenizer.encode_continuation(opening + target.removeprefix(opening))
         else:
             ids = self.tokenizer.pieces.encode_output(target)
-        ends = self.eos_ids[:1] if end is None else (end,)
-        return ids + list(ends if end_token else ())
+        return ids + self._end_of_answer(end_token)
+
+    def _end_of_answer(self, is_wanted: bool) -> list[int]:
+        end = self._turn[1] if self.chat else None
+        ends = list(self.eos_ids[:1]) if end is None else [end]
+        return ends if is_wanted else []
 
     def encode_pair(self, line: int, source: Source, target: Source, end_token: bool) -> Pair:
         """A source and its target. Spaces between them go to the target, as models write them."""
@@ -229,7 +232,9 @@ class Model(abc.ABC):
             if begun is not None and (messages := as_messages(source)):
                 kept = messages[-1]["content"] = begun.rstrip(" ")
                 source, text = messages, begun[len(kept) :] + text
-            ids = self.encode_target(text, end_token, begun is not None)
+                ids = self.tokenizer.encode_continuation(text) + self._end_of_answer(end_token)
+            else:
+                ids = self.encode_target(text, end_token)
         elif end_token and not set(ids[-1:]) & set(self.eos_ids):
             ids += self.encode_target("")
         self.check_ids(line, ids)
