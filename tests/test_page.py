@@ -228,6 +228,13 @@ def test_no_folder_reaches_a_page_or_a_comparison(show, folder):
     assert "/a/b/c" in whole_text(page) and "Cannot use clip.wav" in whole_text(page)
 
 
+def test_a_recording_loses_its_folder_and_a_question_keeps_its_path(tmp_path):
+    sources = "my clips/one.wav", "How do I play /tmp/one.wav"
+    cpsbs_jax.report(graded([(source, ["a"], "a") for source in sources]), tmp_path / "page.html")
+    rows = data_of(tmp_path / "page.html")["table"]["rows"]
+    assert [row["texts"][0] for row in rows] == ["one.wav", sources[1]]
+
+
 def test_a_hub_name_keeps_its_owner_and_a_relative_folder_does_not():
     def shown(revision):
         return words.what_was_run({"settings": {"model": "ann/t5", "revision": revision}})["model"]

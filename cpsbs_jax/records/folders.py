@@ -21,5 +21,6 @@ def without_folders(message: str) -> str:
 
 def shown_source(source: str, is_audio: bool = False) -> str:
     """An input as it is, or a recording's name alone. Records in memory do not say `is_audio`."""
-    is_path = re.match(_ROOT, source) or " " not in source
-    return name_alone(source) if is_audio or (is_path and _SOUND_FILE.fullmatch(source)) else source
+    is_sentence = re.search(rf"\s{_ROOT}", source)  # that only ends in a path
+    is_recording = is_audio or (_SOUND_FILE.fullmatch(source) and not is_sentence)
+    return name_alone(source) if is_recording else source
