@@ -29,10 +29,11 @@ class Graders:
             name: text_metric(metric, self.tokenize, options, self.reader, worst)
             for name, metric in metrics.items()
         }
-        self._own = {n: f for n, f in self.functions.items() if isinstance(f, UsersMetric)}
-        if (options.workers > 1 or options.metric_timeout) and not self._own:
+        self._users = {n: f for n, f in self.functions.items() if isinstance(f, UsersMetric)}
+        workers = options.workers or 1
+        if (workers > 1 or options.metric_timeout) and not self._users:
             raise ValueError("workers and metric_timeout go with a metric of your own")
-        self._ahead = _AHEAD * options.workers if options.workers > 1 else 0
+        self._ahead = _AHEAD * workers if workers > 1 else 0
 
     def can_grade(self, name: str, example: Example) -> bool:
         """Not if the metric needs a reference, and the example's is blank.
@@ -50,7 +51,7 @@ class Graders:
         """Passes each example on with its item, once the workers have the texts of later ones."""
         waiting: collections.deque[tuple[Example, Item]] = collections.deque()
         for example, texts, item in work:
-            for metric in self._own.values():
+            for metric in self._users.values():
                 metric.start(texts, example)
             waiting.append((example, item))
             if len(waiting) > self._ahead:
@@ -58,13 +59,13 @@ class Graders:
         yield from waiting
 
     def ungraded(self, name: str, example: Example) -> set[str]:
-        """The texts of an example for which the metric gave no value, as it ran out of time."""
-        by_line = self._own[name].timed_out if name in self._own else {}
+        """The texts of an example for which the metric gave no value: it timed out or crashed."""
+        by_line = self._users[name].ungraded if name in self._users else {}
         return by_line.get(example.line, set())
 
     def timed_out(self, name: str, example: Example) -> int | None:
         return len(self.ungraded(name, example)) or None
 
     def close(self) -> None:
-        for metric in self._own.values():
+        for metric in self._users.values():
             metric.close()

@@ -3,7 +3,7 @@
 import functools
 import unicodedata
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from sacrebleu.metrics import BLEU, CHRF
@@ -12,14 +12,16 @@ from cpsbs_jax.common.plugins import import_function
 from cpsbs_jax.data.example import Example
 from cpsbs_jax.grading.answers import ANSWER_METRICS, AnswerReader
 from cpsbs_jax.grading.options import GradingOptions
+from cpsbs_jax.grading.printing import prints_to_stderr
 from cpsbs_jax.grading.users_metric import UsersMetric
 from cpsbs_jax.text.scripts import bleu_tokenizer, composed, words
 
 # (text, references) -> a number or a vector. It also gets `source` and `row`, if it has such
 # parameters. If its first is `texts`, it gets all of an input's, and gives a value for each.
-Metric = Callable[..., Any]
+Metric = Callable[..., object]
 # (texts, their example) -> a value for each text
-BatchMetric = Callable[[list[str], Example], Sequence[Any]]
+BatchMetric = Callable[[list[str], Example], Sequence[object]]
+Unit = TypeVar("Unit")
 
 SACREBLEU_METRICS = ("bleu", "chrf")
 REFERENCE_METRICS = (*SACREBLEU_METRICS, "wer", *ANSWER_METRICS)
@@ -98,7 +100,8 @@ def text_metric(
         return functools.partial(_sacrebleu, str(metric), tokenize, options.tokenize is None)
     if metric in ANSWER_METRICS:
         return functools.partial((reader or AnswerReader(options)).scores, str(metric))
-    function = import_function(metric) if isinstance(metric, str) else metric
+    with prints_to_stderr():
+        function = import_function(metric) if isinstance(metric, str) else metric
     if not callable(function):
         raise ValueError(f"a metric is a name or a function, not a {type(function).__name__}")
     return UsersMetric(function, metric_name(metric), options, worst)
@@ -116,18 +119,18 @@ def _sacrebleu(
 def as_numbers(values: Sequence[object], complaint: str) -> np.ndarray:
     """What a metric returned as float64 [len(values), ...], or else ValueError(complaint)."""
     try:
-        found = np.array(values)
+        numbers = np.array(values)
     except ValueError:
         raise ValueError(complaint) from None
     if any(isinstance(value, str | bytes | dict | None) for value in values):
         raise ValueError(f"{complaint}; it gave a {type(values[0]).__name__}")
     try:
-        found = found.astype(np.float64)
+        numbers = numbers.astype(np.float64)
     except (TypeError, ValueError):
         raise ValueError(complaint) from None
-    if not np.isfinite(found).all():
+    if not np.isfinite(numbers).all():
         raise ValueError(complaint)
-    return found
+    return numbers
 
 
 def diversity(texts: Sequence[str]) -> float:
@@ -139,5 +142,5 @@ def diversity(texts: Sequence[str]) -> float:
     return total
 
 
-def ngrams(units: Sequence[Any], n: int) -> list[Sequence[Any]]:
+def ngrams(units: Sequence[Unit], n: int) -> list[Sequence[Unit]]:
     return [units[i : i + n] for i in range(len(units) - n + 1)]

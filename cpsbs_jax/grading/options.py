@@ -25,7 +25,9 @@ class GradingOptions(MetricOptions):
     same_answer: str | Callable[[str, str], bool] | None = option(
         None, str, "module:function, which says whether two answers mean the same."
     )
-    workers: int = option(1, int, "Calls of your own metric that run at once.", 1, 256)
+    workers: int | None = option(
+        None, int, "Processes that run your own metric. By default it runs in this one.", 1, 256
+    )
     metric_timeout: float | None = option(
         None, float, "The seconds after which such a call is ended.", above=0, most=1e6
     )

@@ -4,73 +4,137 @@ import contextlib
 import os
 import pickle
 import queue
-import select
-import signal
+import selectors
 import subprocess
 import sys
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import IO, Literal, NamedTuple, cast
 
 import cloudpickle
 
-_SCRIPT = Path(__file__).with_name("worker.py")
+from cpsbs_jax.grading import worker as script
+
+_REHEARSAL_SECONDS = 60
+
+
+class Call(NamedTuple):
+    arguments: tuple[object, ...]
+    keywords: Mapping[str, object]
 
 
 class Reply(NamedTuple):
-    kind: Literal["ready", "value", "error", "timeout"]
+    kind: Literal["ready", "value", "error", "timeout", "crash"]
     value: object = None
 
 
+class _Worker:
+    def __init__(self) -> None:
+        # The system closes our end of this pipe however we die, and the worker then ends itself.
+        watched, held = os.pipe()
+        self._lifeline = os.fdopen(held, "wb")
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-u", script.__file__, str(watched)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            pass_fds=[watched],
+            start_new_session=True,  # so that whatever it starts can end with it
+        )
+        os.close(watched)
+        self._requests = cast(IO[bytes], self._process.stdin)
+        self._replies = cast(IO[bytes], self._process.stdout)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, request: tuple[object, ...], seconds: float | None) -> Reply:
+        """After a timeout or a crash, the worker has ended."""
+        try:
+            self._requests.write(cloudpickle.dumps(tuple(request)))
+            self._requests.flush()
+            with selectors.DefaultSelector() as selector:
+                selector.register(self._replies, selectors.EVENT_READ)
+                has_replied = selector.select(seconds)
+            reply = Reply(*pickle.load(self._replies)) if has_replied else Reply("timeout")
+        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+            reply = Reply("crash")
+        if reply.kind in ("timeout", "crash"):
+            self.end()
+        return reply
+
+    def end(self) -> None:
+        if self.is_alive:
+            script.end_group(self._process.pid)
+        self._process.wait()
+        self._lifeline.close()
+        with contextlib.suppress(BrokenPipeError):
+            self._requests.close()
+
+
 class Workers:
+    """At most `count` processes that call `function`, each time for at most `seconds`.
+
+    Loading is not timed. A metric may also load on its first call, which looks like a slow output.
+    So once a first call has timed out, every new worker rehearses before it is timed.
+    """
+
     def __init__(self, function: Callable[..., object], count: int, seconds: float | None):
         try:
-            self._greeting = sys.path, cloudpickle.dumps(function), seconds
+            self._greeting = sys.path, cloudpickle.dumps(function)
         except (pickle.PicklingError, TypeError) as error:
             raise ValueError(f"the metric cannot be sent to a worker: {error}") from None
         self._seconds, self._threads = seconds, ThreadPoolExecutor(count)
-        self._idle: queue.SimpleQueue[subprocess.Popen] = queue.SimpleQueue()
-        self._running: set[subprocess.Popen] = set()
+        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+        self._started: list[_Worker] = []
+        self._starting, self._is_closed = threading.Lock(), False
+        self._first_call_timed_out = self._rehearsal_timed_out = False
 
-    def submit(self, arguments: tuple, keywords: dict[str, object]) -> Future[Reply]:
-        return self._threads.submit(self._call, (arguments, keywords))
+    def submit(self, call: Call, rehearsal: Call) -> Future[Reply]:
+        """`rehearsal` is a call that is not expected to hang. Its value is not used."""
+        return self._threads.submit(self._reply, call, rehearsal)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        for worker in list(self._running):
-            self._end(worker)
+        with self._starting:
+            self._is_closed = True
+        for worker in self._started:
+            worker.end()
 
-    def _call(self, request: object) -> Reply:
-        try:
-            worker = self._idle.get_nowait()
-        except queue.Empty:
-            # In a session of its own, so that whatever it starts ends with it.
-            command, pipe = [sys.executable, "-P", str(_SCRIPT)], subprocess.PIPE
-            worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
-            self._running.add(worker)
-            if (greeted := self._ask(worker, self._greeting, None)).kind != "ready":
-                return greeted
-        reply = self._ask(worker, request, self._seconds)
-        if worker in self._running:
-            self._idle.put(worker)
+    def _reply(self, call: Call, rehearsal: Call) -> Reply:
+        with contextlib.suppress(queue.Empty):
+            while True:
+                worker = self._idle.get_nowait()
+                if worker.is_alive:
+                    return self._timed(worker, call)
+        if not self._first_call_timed_out:
+            reply = self._timed(self._loaded(), call)
+            if reply.kind != "timeout":
+                return reply
+            self._first_call_timed_out = True
+        return self._timed(self._rehearsed(rehearsal), call)
+
+    def _timed(self, worker: _Worker, call: Call) -> Reply:
+        reply = worker.ask(call, self._seconds)
+        self._idle.put(worker)
         return reply
 
-    def _ask(self, worker: subprocess.Popen, request: object, seconds: float | None) -> Reply:
-        requests, replies = cast(tuple[IO[bytes], IO[bytes]], (worker.stdin, worker.stdout))
-        try:
-            requests.write(cloudpickle.dumps(request))
-            requests.flush()
-            if select.select([replies], [], [], seconds)[0]:
-                return Reply(*pickle.load(replies))
-            reply = Reply("timeout")
-        except (EOFError, BrokenPipeError):
-            reply = Reply("error", f"the end of its process, with the status {worker.wait()},")
-        self._end(worker)
-        return reply
+    def _loaded(self) -> _Worker:
+        with self._starting:
+            if self._is_closed:
+                raise CancelledError
+            worker = _Worker()
+            self._started = [*(other for other in self._started if other.is_alive), worker]
+        reply = worker.ask(self._greeting, None)
+        if reply.kind != "ready":
+            cause = reply.value or "its process ended"
+            raise ValueError(f"the metric cannot be loaded in a worker: {cause}")
+        return worker
 
-    def _end(self, worker: subprocess.Popen) -> None:
-        self._running.discard(worker)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(worker.pid, signal.SIGKILL)
-        worker.wait()
+    def _rehearsed(self, rehearsal: Call) -> _Worker:
+        worker = self._loaded()
+        if not self._rehearsal_timed_out:
+            reply = worker.ask(rehearsal, _REHEARSAL_SECONDS)
+            self._rehearsal_timed_out |= reply.kind == "timeout"
+        return worker if worker.is_alive else self._loaded()
