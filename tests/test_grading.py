@@ -158,7 +158,6 @@ def test_a_metrics_source_is_the_input_without_the_system_message(cpsbs, tiny_fo
 
 
 def test_mathematics_is_compared_by_value(cpsbs):
-    pytest.importorskip("math_verify")
     outputs = {r"So it is \boxed{\frac{3}{4}}.": 0.3, "The answer is 0.75": 0.3, "-3/4": 0.4}
     (found,) = succeed(cpsbs, "answers", *write_run([(outputs, "3/4")]), "--normalize=math")
     assert [a["probability"] for a in found["answers"]] == pytest.approx([0.6, 0.4])
@@ -166,7 +165,7 @@ def test_mathematics_is_compared_by_value(cpsbs):
 
 
 def test_mathematics_without_its_extra_names_the_command(cpsbs, monkeypatch):
-    monkeypatch.setitem(sys.modules, "math_verify", None)
+    monkeypatch.setitem(sys.modules, "mpmath", None)
     flags = write_run([("1", "1")])
     assert "pip install '.[math]'" in refusal(cpsbs, "answers", *flags, "--normalize=math")
 

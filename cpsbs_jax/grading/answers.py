@@ -1,5 +1,6 @@
 """An output's answer, and the metrics that compare it with gold answers."""
 
+import importlib.util
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -8,9 +9,10 @@ import regex
 
 from cpsbs_jax.common.plugins import import_function
 from cpsbs_jax.data.example import Example
-from cpsbs_jax.grading.mathematics import ByValue
+from cpsbs_jax.grading.mathematics.final_answer import final_answer
 from cpsbs_jax.grading.normal_forms import NORMAL_FORMS
 from cpsbs_jax.grading.options import GradingOptions
+from cpsbs_jax.grading.printing import prints_to_stderr
 from cpsbs_jax.text.scripts import UNSPACED, composed, words
 
 ANSWER_METRICS = ("exact_match", "contains", "f1")
@@ -28,26 +30,44 @@ class AnswerReader:
         except (regex.error, TypeError, OverflowError, RecursionError) as error:
             raise ValueError(f"extract is not a regex: {error}") from None
         normalize, same = options.normalize or "plain", options.same_answer
-        if normalize == "math":
-            by_value = ByValue()
-            normalize, same = by_value.normal, same or by_value.same
-        elif isinstance(normalize, str):
-            normalize = NORMAL_FORMS.get(normalize) or import_function(normalize)
-        self._normalize = normalize
-        self._same = import_function(same) if isinstance(same, str) else same
+        self._is_math = normalize == "math"
+        self._is_by_value = self._is_math and same is None
+        self._same = None if same is None else _users(same)
+        self._normalize: Callable[..., object]
+        if self._is_math:
+            if importlib.util.find_spec("mpmath") is None:
+                raise ValueError(
+                    "normalize=math needs mpmath; in a clone of the project, run: "
+                    "pip install '.[math]'"
+                )
+            from cpsbs_jax.grading.mathematics import by_value
+
+            self._normalize, self._same = by_value.normal, self._same or by_value.same
+        elif isinstance(normalize, str) and normalize in NORMAL_FORMS:
+            self._normalize = NORMAL_FORMS[normalize]
+        else:
+            self._normalize = _users(normalize)
 
     def answer(self, text: str, example: Example) -> str | None:
-        """In its normal form. None if a thought never ends, or if `extract` finds nothing."""
+        """In its normal form. None if a thought or a box never ends, or `extract` finds nothing."""
         said = example.after_thought(text)
         if said is None:
             return None
         if example.choices and said.strip() in example.choices.labels:
             return said.strip()
-        found = self._extracted(said) if self._pattern and said.strip() else said
-        if found is None or (self._pattern and not said.strip()):
+        extracted = self._extracted(said) if self._pattern and said.strip() else said
+        if extracted is None or (self._pattern and not said.strip()):
             return None
-        label = example.choices and example.choices.label_of(found, self._normal)
-        return label or self._normal(found)
+        final = self._final(extracted)
+        if final is None:
+            return None
+        answer = self._normal(final)
+        if example.choices:
+            # The normal form of mathematics shows the letter in \text{B}.
+            for form in (extracted, final, answer) if self._is_math else (final,):
+                if label := example.choices.label_of(form, self._normal):
+                    return label
+        return answer
 
     def golds(self, example: Example) -> list[str]:
         """The gold answers in their normal form. A worked solution gives up its answer."""
@@ -56,8 +76,9 @@ class AnswerReader:
 
         def of_gold(gold: str) -> str:
             # A pattern that is meant for outputs might take the sign off a bare number.
-            found = None if _BARE_NUMBER.fullmatch(gold) else self._extracted(gold)
-            return self._normal(gold if found is None else found)
+            extracted = None if _BARE_NUMBER.fullmatch(gold) else self._extracted(gold)
+            gold = gold if extracted is None else extracted
+            return self._normal(self._final(gold) or gold)
 
         return list(map(of_gold, example.golds))
 
@@ -68,14 +89,19 @@ class AnswerReader:
 
     def grouped(self, answers: Iterable[str]) -> dict[str, str]:
         """For each answer, the first that means the same."""
-        firsts: list[str] = []
-        groups = {}
+        if self._same is None:
+            return {answer: answer for answer in answers}
+        groups: list[list[str]] = []
         for answer in answers:
-            alike = (first for first in firsts if self.same(first, answer))
-            groups[answer] = next(alike, answer)
-            if self._same and groups[answer] == answer:
-                firsts.append(answer)
-        return groups
+            for group in groups:
+                # 5 is both 5 km and 5 m, which must not meet in its group.
+                members = group if self._is_by_value else group[:1]
+                if all(self.same(member, answer) for member in members):
+                    group.append(answer)
+                    break
+            else:
+                groups.append([answer])
+        return {answer: group[0] for group in groups for answer in group}
 
     def scores(self, metric: str, texts: list[str], example: Example) -> list[float]:
         """One of ANSWER_METRICS for each text, against the gold answer that suits it best."""
@@ -94,6 +120,8 @@ class AnswerReader:
 
     def _compare(self, metric: str, answer: str, gold: str, example: Example) -> float:
         choices = example.choices
+        if self._is_by_value and choices and answer in choices.labels:
+            return float(answer == gold)  # 50 and 50% may both be options
         if self.same(gold, answer):
             return 1.0
         if metric == "exact_match" or (choices and answer in choices.labels):
@@ -116,11 +144,21 @@ class AnswerReader:
             return None
         return next((g for g in matches[-1].groups() or [matches[-1][0]] if g is not None), None)
 
+    def _final(self, text: str) -> str | None:
+        return final_answer(text) if self._is_math else text
+
     def _normal(self, text: str) -> str:
-        found = _called("normalize", self._normalize, composed(text))
-        if not isinstance(found, str):
-            raise ValueError(f"normalize must give a string; it gave a {type(found).__name__}")
-        return found
+        normal = _called("normalize", self._normalize, composed(text))
+        if not isinstance(normal, str):
+            raise ValueError(f"normalize must give a string; it gave a {type(normal).__name__}")
+        return normal
+
+
+def _users(function: str | Callable[..., object]) -> Callable[..., object]:
+    """A user's function, or the one named module:function, kept from printing among the records."""
+    with prints_to_stderr():
+        loaded = import_function(function) if isinstance(function, str) else function
+    return prints_to_stderr()(loaded)
 
 
 def _called(name: str, function: Callable[..., object], *texts: str) -> object:
@@ -142,5 +180,5 @@ def _contains(answer: str, gold: str) -> bool:
 
 
 def _f1(answer: str, gold: str) -> float:
-    own, wanted = Counter(words(answer)), Counter(words(gold))
-    return 2 * (own & wanted).total() / max(own.total() + wanted.total(), 1)
+    given, wanted = Counter(words(answer)), Counter(words(gold))
+    return 2 * (given & wanted).total() / max(given.total() + wanted.total(), 1)

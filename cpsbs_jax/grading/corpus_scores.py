@@ -1,7 +1,6 @@
 """sacrebleu's corpus BLEU and chrF, which pool their counts over all lines."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from sacrebleu.metrics import BLEU, CHRF
@@ -17,10 +16,10 @@ class CorpusScore:
     def __init__(
         self, name: str, tokenize: str, texts: Sequence[str], references: Sequence[list[str]]
     ):
-        self._metric: Any = BLEU(tokenize=tokenize, force=True) if name == "bleu" else CHRF()
+        self._metric = BLEU(tokenize=tokenize, force=True) if name == "bleu" else CHRF()
         # A line with fewer references than another has None in the places of those it lacks.
-        streams: list[Any] = [
-            [composed(own[n]) if n < len(own) else None for own in references]
+        streams: list[list[str | None]] = [
+            [composed(golds[n]) if n < len(golds) else None for golds in references]
             for n in range(max(map(len, references)))
         ]
         counts = self._metric._extract_corpus_statistics(list(map(composed, texts)), streams)
@@ -34,7 +33,7 @@ class CorpusScore:
         """Its bootstrap scores. Those of two corpora with as many lines are paired."""
         rng, lines = np.random.default_rng(0), len(self._counts)
         picks = (rng.integers(lines, size=lines) for _ in range(_RESAMPLES))
-        return np.array([self._of(self._counts[own]) for own in picks])
+        return np.array([self._of(self._counts[pick]) for pick in picks])
 
     def _of(self, counts: np.ndarray) -> float:
         return float(self._metric._compute_score_from_stats(counts.sum(axis=0).tolist()).score)

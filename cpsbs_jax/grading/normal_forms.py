@@ -16,10 +16,13 @@ _MARKS = str.maketrans(
     | {"。": ".", "、": ",", "।": ".", "؟": "?", "¿": "", "¡": ""}
 )
 # Quotes, bold type and code marks around a stretch. One mark alone may mean feet, or a power.
-_WRAPPED = re.compile(r"""(?<![\w)'])(\*\*|["'`]) ?([^"`*]+?) ?\1(?![\w(])""")
+# A stretch in single quotes ends where another would begin, or each would be read to the end.
+_WRAPPED = re.compile(
+    r"""(?<![\w)'])(\*\*|["`]|(')) ?((?:(?(2)(?!(?<![\w)'])'))[^"`*])+?) ?\1(?![\w(])"""
+)
 # What ends a clause. Before a number it may separate two, and after one ! is a factorial.
 _CLOSING = re.compile(r"(?<=[^\s.])[.,;:?](?=$| (?![-+.(]?\d))|(?<=[^\W\d]{2})[!?.…]+(?=$| \D)")
-_DOLLARS = re.compile(r"^\$+(?=.+\$$)|(?<=.)\$+$|(?<![a-z])\$(?=[-.]?\d)")
+_DOLLARS = re.compile(r"^\$++(?=.+\$$)|(?<=[^$])\$++$|(?<![a-z])\$(?=[-.]?\d)")
 _INITIAL = re.compile(r"\b([a-z])\.(?=[a-z]\b)")
 _BRACKETED_WORDS = re.compile(r"^\(?([^\W\d]+(?: [^\W\d]+)*)\)$")
 _FIRST_ARTICLE = re.compile(r"^(?:the (?=\w)|an? (?=[^\W\d]{2}))")
@@ -33,7 +36,7 @@ def plain(text: str) -> str:
     1200. An answer that would be left empty, such as "?", stays as it is.
     """
     whole = " ".join(unicodedata.normalize("NFC", text).translate(_MARKS).lower().split())
-    text = _CLOSING.sub("", _WRAPPED.sub(r"\2", _CLOSING.sub("", whole)))
+    text = _CLOSING.sub("", _WRAPPED.sub(r"\3", _CLOSING.sub("", whole)))
     text = _INITIAL.sub(r"\1", _DOLLARS.sub("", text))
     text = _FIRST_ARTICLE.sub("", _BRACKETED_WORDS.sub(r"\1", text))
     return " ".join(map(_by_value, text.split())) or whole

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from sacrebleu.metrics import BLEU
 from scipy import sparse
 
 from cpsbs_jax.grading.metrics import ngrams, scorer
@@ -57,9 +58,9 @@ class _Counts(NamedTuple):
 
 
 def _count(name: str, texts: Sequence[str], references: Sequence[str], tokenize: str) -> _Counts:
-    metric: Any = scorer(name, tokenize)
+    metric = scorer(name, tokenize)
     place = {text: i for i, text in enumerate(dict.fromkeys([*texts, *references]))}
-    if name == "bleu":
+    if isinstance(metric, BLEU):
         units: list[Sequence] = [tuple(metric.tokenizer(text.rstrip()).split()) for text in place]
     else:
         units = ["".join(text.split()) for text in place]
@@ -91,20 +92,20 @@ def _matches(texts: sparse.csr_array, references: sparse.csc_array) -> np.ndarra
     return (references[:, used] @ texts[:, used].T.toarray()).T.astype(np.float64, order="C")
 
 
-def _bleu(matches: np.ndarray, own: np.ndarray, reference: np.ndarray) -> np.ndarray:
+def _bleu(matches: np.ndarray, in_text: np.ndarray, reference: np.ndarray) -> np.ndarray:
     """With exponential smoothing, over the orders that the text is long enough for."""
     # A mean count can be a fraction, and a small one must not score below none at all.
     missing = matches < 0.5
     smoothed = np.maximum(matches, missing * 0.5 ** np.cumsum(missing, axis=0))
-    logs = np.where(own > 0, np.log(smoothed / np.maximum(own, 1)), 0)
-    mean = logs.sum(axis=0) / np.maximum((own > 0).sum(axis=0), 1)
-    brevity = np.minimum(1 - reference[0] / np.maximum(own[0], 1), 0)
+    logs = np.where(in_text > 0, np.log(smoothed / np.maximum(in_text, 1)), 0)
+    mean = logs.sum(axis=0) / np.maximum((in_text > 0).sum(axis=0), 1)
+    brevity = np.minimum(1 - reference[0] / np.maximum(in_text[0], 1), 0)
     return np.where(matches[0] > 0, 100 * np.exp(mean + brevity), 0)
 
 
-def _chrf(matches: np.ndarray, own: np.ndarray, reference: np.ndarray) -> np.ndarray:
+def _chrf(matches: np.ndarray, in_text: np.ndarray, reference: np.ndarray) -> np.ndarray:
     """The F2 of the mean precision and recall, over the orders that both strings have."""
-    orders = np.maximum(((own > 0) & (reference > 0)).sum(axis=0), 1)
-    precision = (matches / np.maximum(own, 1)).sum(axis=0) / orders
+    orders = np.maximum(((in_text > 0) & (reference > 0)).sum(axis=0), 1)
+    precision = (matches / np.maximum(in_text, 1)).sum(axis=0) / orders
     recall = (matches / np.where(reference > 0, reference, 1)).sum(axis=0) / orders
     return 500 * precision * recall / np.maximum(4 * precision + recall, 1e-300)
