@@ -6,11 +6,13 @@ import warnings
 from pathlib import Path
 
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cpsbs_jax
 from cpsbs_jax import Scorer
+from tests.enumerable import Enumerable
 from tests.support import records
 from tests.vocabularies import KINDS, TEMPLATE, write_causal
 
@@ -218,3 +220,11 @@ def test_several_stops_all_count(cpsbs, tiny_folder, tiny_model):
     (sample,) = cpsbs_jax.sample(tiny_model, ["a b c"], stop=["a", "b"], **options)
     for found in (sample, cpsbs_jax.read_records("out")[0]):
         assert sorted(h.tokens for h in found.hypotheses if h.finished) == [[1], [3], [4]]
+
+
+def test_one_broken_fallback_byte_does_not_spoil_its_neighbours():
+    vocabulary = {"</s>": 0, "a": 1, "<0xC3>": 2, "<0x0A>": 3}
+    toy = Enumerable([b"a", b"b", b"c"], depth=1)
+    toy.tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    toy.tokenizer.decoder = tokenizers.decoders.ByteFallback()
+    assert toy.model.text([1, 2, 3, 1]) == "a\ufffd\na"
