@@ -22,7 +22,8 @@ class CorpusScore:
             [composed(golds[n]) if n < len(golds) else None for golds in references]
             for n in range(max(map(len, references)))
         ]
-        counts = self._metric._extract_corpus_statistics(list(map(composed, texts)), streams)
+        outputs = list(map(composed, texts))
+        counts = self._metric._extract_corpus_statistics(outputs, streams)  # type: ignore[arg-type]
         self._counts, self.signature = np.array(counts), str(self._metric.get_signature())
 
     @property
