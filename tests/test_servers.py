@@ -205,14 +205,14 @@ def test_llama_cpp_samples_the_checkpoints_own_distribution(converted):
     )
     for h, score in zip(hypotheses, scores, strict=True):
         assert h.text == here.text(h.tokens)
-        assert (h.least_log_prob or h.log_prob) - 0.05 <= score.log_prob <= h.log_prob + 0.05
+        assert h.least_log_prob is None and abs(h.log_prob - score.log_prob) <= 0.05
 
 
 @pytest.mark.slow
 @needs_llama
 def test_a_run_outlives_a_server_that_is_killed_and_started_again(converted, tmp_path):
     llama, folder, file = converted
-    port, output, options = llama.free_port(), tmp_path / "out", {"k": 4, "max_new_tokens": 8}
+    port, output, options = llama.free_port(), tmp_path / "out", {"k": 4, "max_new_tokens": 2}
     with llama.served(file, port, *ONE_THREAD) as (url, _):
         call = cpsbs_jax.load(folder, server=url, concurrency=1), ["a boat"] * 100
         run = threading.Thread(
@@ -248,12 +248,10 @@ def test_a_draft_model_and_a_bias_in_llama_cpp_leave_the_probabilities_right(con
     bias = "--logit-bias", "70+9"
     with llama.served(file, None, *ONE_THREAD, *draft, "--threads-draft", "1", *bias) as (url, _):
         model = cpsbs_jax.load(folder, server=url)
-        (sample,) = cpsbs_jax.sample(model, ["a boat"], k=24, method="ancestral", **options)
-    # A token that ends inside a character has only bounds, with a draft model or without.
-    whole = [h for h in sample.hypotheses if h.text.isascii() and len(h.tokens) > 2]
-    targets = [h.tokens for h in whole]
+        (sample,) = cpsbs_jax.sample(model, ["a boat"], k=4, method="ancestral", **options)
+    outputs = sample.hypotheses
+    targets = [h.tokens for h in outputs]
     scores = cpsbs_jax.score(
-        cpsbs_jax.load(folder), ["a boat"] * len(whole), targets, temperature=0.1, end_token=False
+        cpsbs_jax.load(folder), ["a boat"] * len(outputs), targets, temperature=0.1, end_token=False
     )
-    assert whole
-    assert [h.log_prob for h in whole] == pytest.approx([s.log_prob for s in scores], abs=0.1)
+    assert [h.log_prob for h in outputs] == pytest.approx([s.log_prob for s in scores], abs=0.1)

@@ -7,7 +7,7 @@ import pytest
 from scipy import special
 
 from cpsbs_jax.engines.server import trunks
-from cpsbs_jax.engines.server.listings import Reader, Reporting, Sampling, Step
+from cpsbs_jax.engines.server.listings import Reader, Reporting, Sampling
 from cpsbs_jax.estimators.intervals.evidence import Evidence, from_single_runs
 from tests.enumerable import coverage
 from tests.servers import truncated
@@ -19,14 +19,10 @@ RAW, TEMPERED, PROCESSED = Reporting(False, False), Reporting(True, False), Repo
 
 
 class Tables:
-    """A `Source`. It lists nothing where it draws one of the `silent` tokens."""
+    """A `Source`."""
 
-    def __init__(self, sampling, reporting, silent=()):
-        self.reader, self.silent, self.asked = (
-            Reader(sampling, reporting, TOKENS, LISTED),
-            silent,
-            0,
-        )
+    def __init__(self, sampling, reporting):
+        self.reader, self.asked = Reader(sampling, reporting, TOKENS, LISTED), 0
         self.figures, self.step = functools.cache(self.figures), functools.cache(self.step)
 
     def figures(self, prefix):
@@ -45,9 +41,6 @@ class Tables:
     def has_ended(self, tokens):
         return len(tokens) == DEPTH or tokens[-1:] == (0,)
 
-    def listed(self, prefix, step):
-        return self.step(prefix, step.token)
-
     def continuations(self, asks):
         self.asked += len(asks)
         return [list(self.continuation(ask)) for ask in asks]
@@ -58,7 +51,7 @@ class Tables:
             chances = self.figures(tokens)[0].copy()
             chances[banned], banned = 0, []
             token = int(np.searchsorted(np.cumsum(chances), rng.random() * chances.sum()))
-            yield Step(token) if token in self.silent else self.step(tokens, token)
+            yield self.step(tokens, token)
             tokens = (*tokens, token)
 
     def outputs(self, prefix=(), chance=1.0):
@@ -93,14 +86,14 @@ def finding(results):
 
 
 CASES = {
-    "exact, with gaps": (Sampling(0.7), TEMPERED, (2, 6)),
-    "exact": (Sampling(1.0), RAW, ()),
-    "raw and cold": (Sampling(0.3), RAW, ()),
-    "raw, with gaps": (Sampling(0.5), RAW, (2, 6)),
-    "raw and hot": (Sampling(1.5), RAW, ()),
-    "top_k from raw figures": (Sampling(0.7, top_k=3), RAW, ()),
-    "top_p": (Sampling(1.0, top_p=0.8), TEMPERED, ()),
-    "top_p already applied": (Sampling(1.0, top_p=0.9), PROCESSED, ()),
+    "exact and tempered": (Sampling(0.7), TEMPERED),
+    "exact": (Sampling(1.0), RAW),
+    "raw and cold": (Sampling(0.3), RAW),
+    "raw": (Sampling(0.5), RAW),
+    "raw and hot": (Sampling(1.5), RAW),
+    "top_k from raw figures": (Sampling(0.7, top_k=3), RAW),
+    "top_p": (Sampling(1.0, top_p=0.8), TEMPERED),
+    "top_p already applied": (Sampling(1.0, top_p=0.9), PROCESSED),
 }
 
 

@@ -30,7 +30,7 @@ class Query(NamedTuple):
 
 
 class Position(NamedTuple):
-    """One drawn token. The list is None in a gap, and empty where a draft model was at work."""
+    """One drawn token. llama.cpp leaves some with no list."""
 
     token: int
     chance: float = math.nan  # the server's probability for it
@@ -188,7 +188,10 @@ class LlamaCpp(Dialect):
         }
 
     def positions(self, reply: Json, token_bytes: Sequence[bytes]) -> list[Position]:
-        """It lists nothing for a token that ends inside a character, or in a stop string."""
+        """It lists nothing for a token that ends inside a character, or in a stop string.
+
+        With a draft model, its lists after the first are empty.
+        """
         if reply.get(self._GRAMMAR):
             raise Unwanted("llama-server was started with a grammar or a schema; leave that out")
         entries, written, positions = iter(reply.get("completion_probabilities", ())), b"", []

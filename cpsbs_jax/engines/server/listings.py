@@ -51,7 +51,6 @@ class Step(NamedTuple):
     low: float = 0.0  # its probability lies between these two
     high: float = 1.0
     split: Split | None = None  # None where the list is of no use
-    is_listed: bool = False  # whether the server gave any figures here
 
 
 class Reader(NamedTuple):
@@ -69,11 +68,11 @@ class Reader(NamedTuple):
         if not is_known:
             high = mass / (total if token in masses else total + mass)
         if self.sampling.truncates:
-            return self._truncated(Step(token, low, high, None, True), masses, rest, is_known)
+            return self._truncated(Step(token, low, high), masses, rest, is_known)
         if is_known and rest > _LEAST_REST:
-            return Step(token, low, high, Split(masses, rest), True)
+            return Step(token, low, high, Split(masses, rest))
         doubt = 0.0 if is_known else rest / (total + rest)
-        return Step(token, low, high, Split(_normalised(masses), doubt=doubt), True)
+        return Step(token, low, high, Split(_normalised(masses), doubt=doubt))
 
     def _tempered(self, listing: Listing, chance: float) -> tuple[Listing, float, float, bool]:
         """The listed masses, the token's own, the most that the rest has, and whether exactly."""

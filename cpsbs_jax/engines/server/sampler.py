@@ -65,7 +65,7 @@ class ServerSampler:
                 request, run = each
                 prompt = cast(list[int], self._inputs.encoded[request.line - 1])
                 how = self._sampling, endings[request.line], in_flight.map, given_up
-                source = ServerSource(self._model, prompt, *how, self._inputs.needs_log_probs)
+                source = ServerSource(self._model, prompt, *how)
                 return self._run(source, request, run, stream), sum(source.decoded)
 
             finished = iter(_all(one, work, self._concurrency, given_up))

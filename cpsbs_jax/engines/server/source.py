@@ -53,11 +53,9 @@ class ServerSource:
         ending: Ending,
         in_flight: Map = map,
         given_up: threading.Event | None = None,
-        fills_gaps: bool = False,
     ):
-        """With `fills_gaps`, every token gets its probability, at the cost of more requests."""
         self._model, self._prompt, self._ending = model, prompt, ending
-        self._in_flight, self._given_up, self._fills_gaps = in_flight, given_up, fills_gaps
+        self._in_flight, self._given_up = in_flight, given_up
         self._reader = Reader(sampling, model.reporting, model.vocabulary)
         self.decoded: list[int] = []  # the tokens of each reply
 
@@ -106,7 +104,7 @@ class ServerSource:
                 continue
             if listing and max(listing, key=listing.__getitem__) not in ask.banned:
                 chance *= ask.unbanned  # these figures are from after the ban
-                return Step(token, chance, chance, is_listed=True)
+                return Step(token, chance, chance)
             return self._steps(ask.prefix, [position])[0]
         raise ValueError("the server ignores logit_bias, and draws only the tokens that it lists")
 
@@ -117,18 +115,16 @@ class ServerSource:
                 step = Step(token)  # the figures are not those of a sample
             elif listing:
                 step = self._reader.step(token, chance, listing)
-            # A draft model leaves nearly every token without figures, and bounds would say nothing.
-            elif self._fills_gaps or listing is not None:
-                step = self.listed((*prefix, *(each.token for each in steps)), Step(token))
             else:
-                step = Step(token)
+                step = self._unlisted_step((*prefix, *(each.token for each in steps)), token)
             steps.append(step)
         return steps
 
-    def listed(self, prefix: Tokens, step: Step) -> Step:
-        chance, listing = self.figures(prefix, step.token)
+    def _unlisted_step(self, prefix: Tokens, token: int) -> Step:
+        """A token that came with no figures, which take more requests."""
+        chance, listing = self.figures(prefix, token)
         reporting = self._reader.reporting._replace(truncated=False)
-        return self._reader._replace(reporting=reporting).step(step.token, chance, listing)
+        return self._reader._replace(reporting=reporting).step(token, chance, listing)
 
     def figures(self, prefix: Tokens, token: int) -> tuple[float, Listing]:
         """A given token's probability after `prefix`, and the list there, with no truncation.

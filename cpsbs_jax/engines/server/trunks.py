@@ -44,9 +44,6 @@ class Source(Protocol):
     def continuations(self, asks: Sequence[Ask]) -> list[list[Step]]:
         """One round, all of which may be in flight at once."""
 
-    def listed(self, prefix: Tokens, step: Step) -> Step:
-        """A step for which the server listed nothing, with the figures of its position."""
-
 
 class Result(NamedTuple):
     tokens: Tokens
@@ -149,13 +146,12 @@ class _Run:
 
     def _children(self, node: _Node, trunk: Sequence[Step], share: float) -> list[_Node] | None:
         """None if the node cannot be split."""
-        step = trunk[0] if trunk[0].is_listed else self._source.listed(node.prefix, trunk[0])
-        split = step.split
+        step, split = trunk[0], trunk[0].split
         if split is None or not _is_safe(split, node.weight / share):
             node.can_split = False
             return None
         if step.token not in split.shares and not split.rest:  # the raw rule
-            self.results.append(node.completed([step, *trunk[1:]], node.weight, is_alone=False))
+            self.results.append(node.completed(trunk, node.weight, is_alone=False))
             return []
         family, least, children = object(), node.low + _log(1 - split.doubt), []
         for token, part in split.shares.items():
@@ -164,7 +160,7 @@ class _Run:
             children.append(_Node((*node.prefix, token), node.weight * part, *logs, family, below))
         if split.rest:
             rest = dataclasses.replace(node, weight=node.weight * split.rest, family=family)
-            rest.trunk = None if step.token in split.shares else [step, *trunk[1:]]
+            rest.trunk = None if step.token in split.shares else trunk
             rest.can_split, rest.banned, rest.unbanned = False, tuple(split.shares), split.rest
             children.append(rest)
         return children
