@@ -3,7 +3,7 @@
 import functools
 import unicodedata
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 from sacrebleu.metrics import BLEU, CHRF
@@ -19,8 +19,9 @@ from cpsbs_jax.text.scripts import bleu_tokenizer, composed, words
 # (text, references) -> a number or a vector. It also gets `source` and `row`, if it has such
 # parameters. If its first is `texts`, it gets all of an input's, and gives a value for each.
 Metric = Callable[..., object]
-# (texts, their example) -> a value for each text
-BatchMetric = Callable[[list[str], Example], Sequence[object]]
+# (texts, their example) -> a number for each text. A user's metric may give vectors instead, or
+# anything else, so its values go through `as_numbers`.
+BatchMetric = Callable[[list[str], Example], Sequence[float]]
 Unit = TypeVar("Unit")
 
 SACREBLEU_METRICS = ("bleu", "chrf")
@@ -104,7 +105,7 @@ def text_metric(
         function = import_function(metric) if isinstance(metric, str) else metric
     if not callable(function):
         raise ValueError(f"a metric is a name or a function, not a {type(function).__name__}")
-    return UsersMetric(function, metric_name(metric), options, worst)
+    return cast(BatchMetric, UsersMetric(function, metric_name(metric), options, worst))
 
 
 def _sacrebleu(
