@@ -24,7 +24,7 @@ from benchmarks import (
 )
 from benchmarks.measuring import hardware, in_fresh_process, markdown
 from benchmarks.settings import Settings
-from cpsbs_jax.cli import flags, process
+from cpsbs_jax.cli import flags, help, process
 
 BENCHMARKS = {
     "decoding": decoding.run,
@@ -54,9 +54,9 @@ BENCHMARKS = {
 
 
 def launch(arguments: Sequence[str]) -> None:
-    if flags.wants_help(arguments):
+    if help.is_wanted(arguments):
         print(f"usage: {__doc__}\n\nBenchmarks: {', '.join(BENCHMARKS)}\n")
-        print(flags.describe(flags.fields_of([Settings])))
+        print(help.describe([Settings]))
         return
     (settings,) = flags.parse([Settings], arguments)
     for name in set(settings.benchmark) - BENCHMARKS.keys():

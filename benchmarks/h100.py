@@ -24,6 +24,7 @@ from benchmarks.settings import Settings
 from benchmarks.traffic import Launch, Program
 from cpsbs_jax import Target
 from cpsbs_jax.common import hardware
+from cpsbs_jax.data.example import Example
 from cpsbs_jax.engines.batched import pack
 from cpsbs_jax.engines.flax import compiled, shards
 from cpsbs_jax.engines.flax.devices import BY_TEAM, EVERYWHERE, Devices
@@ -112,7 +113,7 @@ def compile_loop(work: Work) -> jax.stages.Compiled:
     decoder, params = shards.for_devices(model, devices), _param_shapes(model, devices)
     rules = Rules(METHODS[work.method](_K), Target(), (1,), work.limit)
     one = lanes.prefill_shapes(decoder, params, pad([[]], _PROMPT), 1)
-    starts = jax.eval_shape(compiled.starts_of, 0, 0, pack([Request(1, 1)], 1, 1))
+    starts = jax.eval_shape(compiled.starts_of, 0, 0, pack([Request(Example(1), 1)], 1, 1))
     state = lanes.shapes(Stepper(decoder, params, rules), one, starts, work.inputs, work.room)
     there = functools.partial(_there, devices)
     state = jax.tree.map(there, state, shards.lane_specs(devices, state))

@@ -15,13 +15,16 @@ from benchmarks.measuring import Row
 from benchmarks.particles import Particles
 from benchmarks.settings import Settings
 from benchmarks.store import Store, publish
+from cpsbs_jax.data.example import Example
 from cpsbs_jax.data.examples import examples_of
-from cpsbs_jax.engines.dispatch import sampler_for
-from cpsbs_jax.engines.inputs import Inputs
-from cpsbs_jax.engines.options import DecodeOptions
+from cpsbs_jax.engines.keyed import KeyedSampler
+from cpsbs_jax.engines.keys import Seeds
+from cpsbs_jax.engines.options import Distribution, Resources
 from cpsbs_jax.engines.protocol import Request
+from cpsbs_jax.engines.system import System
 from cpsbs_jax.estimators.intervals.single_run import NORMAL_QUANTILE
 from cpsbs_jax.targets.constraints import lookahead
+from cpsbs_jax.targets.target import Target
 
 MODEL = "distilbert/distilgpt2"
 BUDGET, TRIALS, STEPS = 64, 20, 10
@@ -102,16 +105,21 @@ def _ours(event: Event, budget: int, trials: int, seed: int = 0) -> list[list[fl
     return [[each.estimate, each.std_error, *(each.interval or ())] for each in found]
 
 
+class _WithNoLookAhead(System):
+    def target(self, example: Example) -> Target:
+        guided = super().target(example)
+        assert guided.constraint is not None
+        flat = np.zeros(guided.constraint.log_lookahead.shape, np.float32)
+        return guided.replace(constraint=guided.constraint.replace(log_lookahead=flat))
+
+
 def _rivals(event: Event) -> dict[str, list[float]]:
     """They have no look-ahead, but they too mask tokens after which no accepted text fits."""
-    inputs = Inputs(_model(), examples_of([event.prompt]) or [], DecodeOptions(**event.options))
-    guided = inputs.common_target.constraint
-    assert guided is not None
-    plain = guided.replace(log_lookahead=np.zeros(guided.log_lookahead.shape, np.float32))
-    inputs.common_target, found = inputs.common_target.replace(constraint=plain), {}
+    system = _WithNoLookAhead(_model(), Distribution(**event.options), Resources())
+    (example,), found = system.read(examples_of([event.prompt]) or []), {}
     for name, threshold in _THRESHOLDS.items():
-        sampler = sampler_for(inputs, Particles(BUDGET, threshold), TRIALS)
-        beams = sampler.draw([Request(1, TRIALS)])[1].beams
+        sampler = KeyedSampler(system, Particles(BUDGET, threshold), [example], TRIALS)
+        beams = sampler.draw([Request(example, TRIALS)], Seeds(0))[1].beams
         found[name] = np.exp(np.asarray(beams.log_weight, float)).sum(axis=1).tolist()
     return found
 

@@ -9,19 +9,21 @@ import cpsbs_jax
 from benchmarks.measuring import Row
 from benchmarks.settings import Settings
 from cpsbs_jax.data.examples import examples_of
-from cpsbs_jax.engines.dispatch import sampler_for
-from cpsbs_jax.engines.inputs import Inputs
-from cpsbs_jax.engines.options import DecodeOptions
+from cpsbs_jax.engines.keyed import KeyedSampler
+from cpsbs_jax.engines.keys import Seeds
+from cpsbs_jax.engines.options import Distribution, Resources
 from cpsbs_jax.engines.protocol import Request
-from cpsbs_jax.estimators.controls import coefficients, features
-from cpsbs_jax.estimators.controls.matching import Reference
+from cpsbs_jax.engines.system import System
 from cpsbs_jax.estimators.intervals.single_run import Draws
 from cpsbs_jax.grading.metrics import text_metric
+from cpsbs_jax.strategies import Pivotal
 from cpsbs_jax.strategies.thrifty import Allowance
+from cpsbs_jax.tasks.pipeline import controls
+from cpsbs_jax.tasks.pipeline.controls.features import NAMES
 
 METRICS = ("bleu", "chrf", "wer")
 TEMPERATURES = (0.3, 0.7, 1.0)
-_LINES, _K, _WORDS, _REFERENCE_SIZE = 96, 32, range(8, 26), 128
+_LINES, _K, _WORDS = 96, 32, range(8, 26)
 _PENALTY = 1e-3
 # One line's centred features [n, D], and its centred values [n] for each metric.
 Line = tuple[np.ndarray, dict[str, np.ndarray]]
@@ -39,7 +41,7 @@ def run(settings: Settings) -> list[Row]:
     fitted, rows = {}, []
     for metric in METRICS:
         every = _fit(list(found.values()), metric).round(4).tolist()
-        fitted[metric] = dict(zip(coefficients.NAMES, every, strict=True))
+        fitted[metric] = dict(zip(NAMES, every, strict=True))
         halves = [_fit([lines[i::2] for lines in found.values()], metric) for i in (1, 0)]
         row: Row = {"metric": metric}
         for temperature, lines in found.items():
@@ -47,7 +49,7 @@ def run(settings: Settings) -> list[Row]:
             before = sum(y[metric] @ y[metric] for _, y in lines)
             row[f"gain at τ = {temperature}"] = before / sum(y @ y for y in left)
         rows.append(row)
-    file = Path(coefficients.__file__).with_suffix(".json")
+    file = Path(controls.__file__).with_name("coefficients.json")
     file.write_text(json.dumps(fitted, indent=2) + "\n", encoding="utf-8")
     return rows
 
@@ -55,25 +57,21 @@ def run(settings: Settings) -> list[Row]:
 def _collect(
     model: cpsbs_jax.Model, pairs: list[tuple[str, str]], temperature: float
 ) -> list[Line]:
-    options = DecodeOptions(k=_K, temperature=temperature, max_new_tokens=96)
-    inputs = Inputs(model, examples_of([a for a, _ in pairs], [b for _, b in pairs]) or [], options)
-    strategy = features.Controlled(_K, sizes=features.token_sizes(model.token_bytes), compares=True)
-    ids = [model.encode_target(reference, end_token=False) for _, reference in pairs]
-    references = [Reference.of(own, model.token_bytes, _REFERENCE_SIZE) for own in ids]
+    system = System(model, Distribution(temperature=temperature, max_new_tokens=96), Resources())
+    examples = system.read(examples_of([a for a, _ in pairs], [b for _, b in pairs]) or [])
+    variates = controls.Controls(system, examples, set(METRICS))
     whole = Allowance(np.zeros(1, np.float32), np.zeros((1, 0, 1), np.int32))
-    requests = [Request(n, 1, (whole, own.for_runs(1))) for n, own in enumerate(references, 1)]
-    lines = []
-    for line, outputs in sorted(sampler_for(inputs, strategy, 1).draw(requests).items()):
-        draws = outputs.evidence.draws
+    requests = [Request(e, 1, (whole, variates.reference(e).for_runs(1))) for e in examples]
+    sampler = KeyedSampler(system, variates.around(Pivotal(_K)), examples, 1)
+    drawn, lines = sampler.draw(requests, Seeds(0)), []
+    for example in examples:
+        outputs = drawn[example.line]
+        draws = outputs.runs.draws
         if draws.drawn.sum() < 2:
             continue
-        report = {name: np.asarray(own) for name, own in outputs.beams.report["own"].items()}
-        sums, values = coefficients.scaled(report, temperature, len(ids[line - 1])), {}
-        for name in METRICS:
-            found = np.zeros(outputs.valid.shape)
-            found[outputs.valid] = text_metric(name)(outputs.texts, inputs.examples[line - 1])
-            values[name] = _centred(draws, found)
-        lines.append((_centred(draws, sums), values))
+        scores = {name: text_metric(name)(outputs.texts, example) for name in METRICS}
+        values = {name: _centred(draws, outputs.table_of(scores[name], 0.0)) for name in METRICS}
+        lines.append((_centred(draws, variates.scaled(example, outputs)), values))
     return lines
 
 

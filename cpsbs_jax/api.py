@@ -1,50 +1,41 @@
-"""The calls from text. Their `options` are the command's flags of the same names."""
+"""The calls from text. Their `options` are the command's flags of the same names.
 
-import dataclasses
+In the examples, `model` is `cpsbs_jax.load()`, which translates English to French.
+"""
+
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import TypeVar
 
+from cpsbs_jax import signatures
+from cpsbs_jax.data.example import Source
 from cpsbs_jax.data.examples import References, Sources, examples_of
 from cpsbs_jax.engines.loading import check_model
 from cpsbs_jax.engines.model import Model
-from cpsbs_jax.engines.options import DecodeOptions
 from cpsbs_jax.records import paths
 from cpsbs_jax.records.jsonl import Stored
 from cpsbs_jax.records.kinds import Answers, Comparison, Decision, Estimate, Rescored, Sample, Score
 from cpsbs_jax.records.results import Results
 from cpsbs_jax.records.saved import Saved
-from cpsbs_jax.strategies.named import Method
+from cpsbs_jax.signatures import takes
+from cpsbs_jax.strategies.options import Method
 from cpsbs_jax.tasks import compare as comparing
-from cpsbs_jax.tasks.answers.job import Answering
 from cpsbs_jax.tasks.answers.options import AnswersOptions
-from cpsbs_jax.tasks.estimate.job import Estimating
+from cpsbs_jax.tasks.answers.recorder import AnswersRecorder
 from cpsbs_jax.tasks.estimate.options import EstimateOptions
+from cpsbs_jax.tasks.estimate.recorder import EstimateRecorder
 from cpsbs_jax.tasks.job import Job, run
 from cpsbs_jax.tasks.mbr import Deciding, MbrOptions
+from cpsbs_jax.tasks.pipeline.job import Evaluation
 from cpsbs_jax.tasks.rescore import RescoreOptions, Rescoring, Scorer
 from cpsbs_jax.tasks.sample import SampleOptions, Sampling
 from cpsbs_jax.tasks.score import ScoreOptions, Scoring
 
-Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-def _takes(
-    fields: Callable[Arguments, object],
-) -> Callable[[Callable[..., Result]], Callable[Arguments, Result]]:
-    """Tells editors and type checkers that a call's arguments are the fields of a dataclass."""
-    return lambda call: call
-
-
-@dataclasses.dataclass(frozen=True)
-class _SampleCall(SampleOptions):
-    model: Model
-    sources: Sources
-
-
-@_takes(_SampleCall)
-def sample(model: Model, sources: Sources, **options: Any) -> Results[Sample]:
+@takes(signatures.SampleCall)
+def sample(model: Model, sources: Sources, **options: object) -> Results[Sample]:
     """K sequences with weights, such that Σ weight·f(y) estimates E[f(y)].
 
     Args:
@@ -57,21 +48,21 @@ def sample(model: Model, sources: Sources, **options: Any) -> Results[Sample]:
 
     Returns:
         One record for each source and repeat.
+
+    Example:
+        >>> (drawn,) = cpsbs_jax.sample(model, ["Thank you."], k=3, max_new_tokens=16)
+        >>> len(drawn.hypotheses), drawn.best
+        (3, 'Merci.')
     """
     checked = SampleOptions.of(options)
-    examples = examples_of(sources, None, checked, check_model(model).chat)
+    examples = examples_of(sources, None, checked.table, check_model(model).chat)
     return _gather(Sampling(model, examples, checked))
 
 
-@dataclasses.dataclass(frozen=True)
-class _ScoreCall(ScoreOptions):
-    model: Model
-    sources: Sources
-    targets: Sequence[str | Sequence[int]] | None = None
-
-
-@_takes(_ScoreCall)
-def score(model: Model, sources: Sources, targets: Any = None, **options: Any) -> Results[Score]:
+@takes(signatures.ScoreCall)
+def score(
+    model: Model, sources: Sources, targets: Sequence[Source] | None = None, **options: object
+) -> Results[Score]:
     """log p(target | source) = Σ_t log p(y_t | source, y_<t), for each pair.
 
     Args:
@@ -80,29 +71,23 @@ def score(model: Model, sources: Sources, targets: Any = None, **options: Any) -
         targets: One text, or one list of token ids, for each source. A table has them in
             `references_field`.
         **options: The flags of `cpsbs score`.
+
+    Example:
+        >>> right, wrong = cpsbs_jax.score(model, ["Thank you."] * 2, ["Merci.", "Bonjour."])
+        >>> right.log_prob > wrong.log_prob
+        True
     """
     checked = ScoreOptions.of(options)
-    examples = examples_of(sources, None, checked, check_model(model).chat)
+    examples = examples_of(sources, None, checked.table, check_model(model).chat)
     return _gather(Scoring(model, examples, targets, checked))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Graded:
-    model: Model | None = None
-    sources: Sources | None = None
-    references: References | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class _EstimateCall(_Graded, EstimateOptions): ...
-
-
-@_takes(_EstimateCall)
+@takes(signatures.EstimateCall)
 def estimate(
     model: Model | None = None,
     sources: Sources | None = None,
     references: References | None = None,
-    **options: Any,
+    **options: object,
 ) -> Results[Estimate]:
     """E[f(y)] = Σ p(y)·f(y) for each source, with a 95% interval.
 
@@ -117,22 +102,25 @@ def estimate(
 
     Returns:
         One record for each source, method, estimator and metric, in that order.
+
+    Example:
+        >>> (record,) = cpsbs_jax.estimate(
+        ...     model, ["Thank you."], ["Merci."], metric="chrf", k=3, repeats=1, max_new_tokens=16
+        ... )
+        >>> record.interval[0] < record.estimate < record.interval[1]
+        True
     """
     checked = EstimateOptions.of(options)
-    examples = examples_of(sources, references, checked, getattr(model, "chat", False))
-    return _gather(Estimating(model, examples, checked))
+    examples = examples_of(sources, references, checked.table, getattr(model, "chat", False))
+    return _gather(Evaluation(model, examples, checked, EstimateRecorder))
 
 
-@dataclasses.dataclass(frozen=True)
-class _AnswersCall(_Graded, AnswersOptions): ...
-
-
-@_takes(_AnswersCall)
+@takes(signatures.AnswersCall)
 def answers(
     model: Model | None = None,
     sources: Sources | None = None,
     references: References | None = None,
-    **options: Any,
+    **options: object,
 ) -> Results[Answers]:
     """For each source, each answer's probability Σ p(y)·[answer(y) = a], with a 95% interval.
 
@@ -143,10 +131,16 @@ def answers(
             chance p of a right answer, and pass@k = 1 − (1 − p)^k.
         **options: The flags of `cpsbs answers`. `metric` may be a function with the values 0
             and 1. `samples`, in place of a model, takes records of `sample` or their file.
+
+    Example:
+        >>> samples = [{"texts": ["Paris", "paris.", "Lyon", "Paris"]}]
+        >>> (record,) = cpsbs_jax.answers(references=["Paris"], samples=samples)
+        >>> record.majority, round(record.correct["estimate"], 2)
+        ('paris', 0.75)
     """
     checked = AnswersOptions.of(options)
-    examples = examples_of(sources, references, checked, getattr(model, "chat", False))
-    return _gather(Answering(model, examples, checked))
+    examples = examples_of(sources, references, checked.table, getattr(model, "chat", False))
+    return _gather(Evaluation(model, examples, checked, AnswersRecorder))
 
 
 def compare(
@@ -165,6 +159,12 @@ def compare(
         output: A file to write the records to as well.
         overwrite: Whether to replace that file, if it holds something else.
         encoding: That of the two files.
+
+    Example:
+        >>> a = cpsbs_jax.answers(references=["Paris"], samples=[{"texts": ["Paris", "Paris"]}])
+        >>> b = cpsbs_jax.answers(references=["Paris"], samples=[{"texts": ["Paris", "Lyon"]}])
+        >>> round(cpsbs_jax.compare(a, b)[0].difference, 2)
+        0.5
     """
     found, notes = comparing.compare(a, b, output, encoding, overwrite)
     for note in notes:
@@ -172,21 +172,13 @@ def compare(
     return Results(found)
 
 
-@dataclasses.dataclass(frozen=True)
-class _MbrCall(MbrOptions):
-    samples: Stored[Sample]
-    pseudo_references: Stored[Sample] | None = None
-    references: References | None = None
-    sources: Sources | None = None
-
-
-@_takes(_MbrCall)
+@takes(signatures.MbrCall)
 def mbr(
     samples: Stored[Sample],
     pseudo_references: Stored[Sample] | None = None,
     references: References | None = None,
     sources: Sources | None = None,
-    **options: Any,
+    **options: object,
 ) -> Results[Decision]:
     """For each line, the sampled text y with the highest Σ_j w_j·utility(y, y_j) / Σ_j w_j.
 
@@ -197,22 +189,21 @@ def mbr(
         sources: In their place, the table that was sampled, with its `references_field`.
         **options: `utility` (chrF by default), `top`, `tokenize`, and `aggregate`, which takes
             chrF or BLEU of the mean n-gram counts: linear in time, and biased.
+
+    Example:
+        >>> samples = [{"texts": ["Merci bien.", "Merci beaucoup.", "Merci beaucoup !", "Non."]}]
+        >>> cpsbs_jax.mbr(samples)[0].text
+        'Merci beaucoup.'
     """
     checked = MbrOptions.of(options)
-    saved = Saved(samples, checked.encoding)
-    saved.pair_with(examples_of(sources, references, checked))
+    saved = Saved(samples, checked.table.encoding)
+    saved.pair_with(examples_of(sources, references, checked.table), checked.table.thought_end)
     return _gather(Deciding(saved, pseudo_references, checked))
 
 
-@dataclasses.dataclass(frozen=True)
-class _RescoreCall(RescoreOptions):
-    samples: Stored[Sample]
-    scorers: Sequence[Scorer]
-
-
-@_takes(_RescoreCall)
+@takes(signatures.RescoreCall)
 def rescore(
-    samples: Stored[Sample], scorers: Sequence[Scorer], **options: Any
+    samples: Stored[Sample], scorers: Sequence[Scorer], **options: object
 ) -> Results[Rescored]:
     """For each line, the sampled text with the highest Σ weight·log p over the scorers.
 
@@ -220,18 +211,18 @@ def rescore(
         samples: The candidates: records of `sample`, or their file.
         scorers: The terms of the sum.
         **options: `top` is how many of the best candidates a record lists.
+
+    Example:
+        >>> samples = cpsbs_jax.sample(model, ["Thank you."], k=3, max_new_tokens=16)
+        >>> cpsbs_jax.rescore(samples, [cpsbs_jax.Scorer(model)])[0].text
+        'Merci.'
     """
     checked = RescoreOptions.of(options)
-    return _gather(Rescoring(Saved(samples, checked.encoding), scorers, checked))
+    return _gather(Rescoring(Saved(samples, checked.files.encoding), scorers, checked))
 
 
-@dataclasses.dataclass(frozen=True)
-class _GenerateCall(DecodeOptions):
-    method: Method | None = None
-
-
-@_takes(_GenerateCall)
-def custom_generate(method: Method | None = None, **options: Any) -> Callable[..., Any]:
+@takes(signatures.GenerateCall)
+def custom_generate(method: Method | None = None, **options: object) -> Callable[..., object]:
     """A decoding method for transformers: `model.generate(**inputs, custom_generate=...)`.
 
     `generate` then returns K rows of ids for each input, as its beam search does. With
@@ -242,10 +233,19 @@ def custom_generate(method: Method | None = None, **options: Any) -> Callable[..
         **options: `k`, `temperature`, `seed`, the truncations and the method's own options. The
             length limit is that of `generate`, unless `max_new_tokens` is given here. With no
             `seed`, each call draws afresh, and follows `torch.manual_seed`.
-    """
-    from cpsbs_jax.engines.torch.generate import decoding_method
 
-    return decoding_method(method, DecodeOptions.of(options))
+    Example:
+        >>> import transformers
+        >>> t5 = transformers.AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small")
+        >>> tokenizer = transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")
+        >>> inputs = tokenizer("translate English to French: Thank you.", return_tensors="pt")
+        >>> method = cpsbs_jax.custom_generate(k=3, seed=0)
+        >>> len(t5.generate(**inputs, custom_generate=method, max_new_tokens=16))
+        3
+    """
+    from cpsbs_jax.engines.torch.generate import GenerateOptions, decoding_method
+
+    return decoding_method(GenerateOptions.of(options | ({"method": method} if method else {})))
 
 
 class _Gathered(list):

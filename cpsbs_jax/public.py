@@ -35,6 +35,7 @@ from cpsbs_jax.records.page.html import report as report
 from cpsbs_jax.records.results import Results as Results
 from cpsbs_jax.records.results import corpus_means as corpus_means
 from cpsbs_jax.records.results import read_records as read_records
+from cpsbs_jax.sampler import Sampler as Sampler
 from cpsbs_jax.search.loop import decode as decode
 from cpsbs_jax.search.scoring import sequence_log_probs as sequence_log_probs
 from cpsbs_jax.strategies.length_model import LengthModel as LengthModel

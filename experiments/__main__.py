@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from cpsbs_jax.cli import flags, process, terminal
+from cpsbs_jax.cli import flags, help, process, terminal
 from cpsbs_jax.records.notes import Notes
 from experiments.folder import Folder
 from experiments.lab import Lab
@@ -20,10 +20,10 @@ from experiments.usage import ON_TEXT, SYNTHETIC, refuse_unused, unused
 
 
 def launch(arguments: Sequence[str]) -> None:
-    if flags.wants_help(arguments):
+    if help.is_wanted(arguments):
         print("usage: python -m experiments --flagfile=configs/NAME.flags [flags]\n")
         print(f"Experiments: {', '.join(ON_TEXT | SYNTHETIC)}\n")
-        print(flags.describe(flags.fields_of([Settings, Places])))
+        print(help.describe([Settings, Places]))
         return
     settings, places = flags.parse([Settings, Places], arguments)
     if not places.output:

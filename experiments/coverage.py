@@ -1,5 +1,7 @@
 """How often the 95% interval of `estimate` holds the exact value, on enumerable models."""
 
+import functools
+
 import jax
 import numpy as np
 from matplotlib.figure import Figure
@@ -7,8 +9,8 @@ from scipy import stats
 
 from cpsbs_jax.estimators import weighted_estimate
 from cpsbs_jax.estimators.intervals.bounds import Range
-from cpsbs_jax.estimators.intervals.evidence import Evidence
-from cpsbs_jax.estimators.intervals.repeats import from_repeats
+from cpsbs_jax.estimators.intervals.mean import Values, estimate_mean
+from cpsbs_jax.estimators.intervals.runs import WeightedRuns
 from cpsbs_jax.models import ToyDecoder
 from cpsbs_jax.strategies.named import METHODS
 from experiments import exact, figures
@@ -40,8 +42,12 @@ def measure(lab: Lab, model: str, method: str, temperature: float) -> Row:
         np.asarray(own, float).reshape(shape) for own in (beams.log_prob, beams.log_weight)
     )
     tokens = np.asarray(beams.tokens)
-    identity = (tokens @ toy.vocabulary ** np.arange(toy.depth)).reshape(shape)
-    trials = [Evidence(*own) for own in zip(log_prob, log_weight, identity, strict=True)]
+    # As numbers, the sequences stand in the order of their tokens.
+    identity = (tokens @ toy.vocabulary ** np.arange(toy.depth)[::-1]).reshape(shape)
+    trials = [
+        WeightedRuns(*trial, rank=trial[-1], error_bars=strategy.error_bars)
+        for trial in zip(log_prob, log_weight, identity, strict=True)
+    ]
     values = np.where(log_weight > -np.inf, [-log_prob, exact.matches(tokens).reshape(shape)], 0)
     outcomes: dict[str, dict[str, list[str]]] = {"ht": {}, "normalized": {}}
     for estimator, by_metric in outcomes.items():
@@ -54,10 +60,11 @@ def measure(lab: Lab, model: str, method: str, temperature: float) -> Row:
 
 
 def _outcome(
-    runs: Evidence, values: np.ndarray, within: Range | None, estimator: str, truth: float
+    runs: WeightedRuns, values: np.ndarray, within: Range | None, estimator: str, truth: float
 ) -> str:
-    by_run = weighted_estimate(runs.log_weight, values, estimator == "normalized")
-    interval = from_repeats(runs, values, within, by_run).bar.interval
+    normalized = functools.partial(weighted_estimate, runs.log_weight, normalized=True)
+    by_run = normalized if estimator == "normalized" else None
+    interval = estimate_mean(runs, Values.known(values, within), by_run).bar.interval
     if interval is None:
         return "none"
     return "held" if interval[0] <= truth <= interval[1] else "missed"

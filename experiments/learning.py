@@ -56,15 +56,9 @@ def job_of(
     critic_warmup: int = 0,
     soft_temperature: float = 1.0,
 ) -> Training:
-    options = TrainOptions(
-        loss=loss,
-        learning_rate=rate,
-        batch_size=BATCH,
-        seed=seed,
-        max_new_tokens=TOKENS,
-        critic_warmup=critic_warmup,
-        soft_temperature=soft_temperature,
-    )
+    given = {"loss": loss, "learning_rate": rate, "batch_size": BATCH, "max_new_tokens": TOKENS}
+    given |= {"seed": seed, "critic_warmup": critic_warmup, "soft_temperature": soft_temperature}
+    options = TrainOptions.of(given)
     return Training(model, examples_of(*tiny.pairs(PAIRS, seed=0)) or [], options)
 
 

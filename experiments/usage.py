@@ -32,7 +32,7 @@ def _entries(settings: Settings) -> list[str]:
 
 
 def unused(settings: Settings) -> set[str]:
-    return set(Settings.names()) - {entry.removesuffix(":1") for entry in _entries(settings)}
+    return set(Settings.options()) - {entry.removesuffix(":1") for entry in _entries(settings)}
 
 
 def refuse_unused(settings: Settings, places: Places) -> None:

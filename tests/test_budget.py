@@ -1,6 +1,5 @@
 """Estimates under a budget, against enumeration. Each of 1,000 equal lines is one trial."""
 
-import jax.numpy as jnp
 import jiwer
 import numpy as np
 import pytest
@@ -38,10 +37,6 @@ def count_of_a(text, references):
     return text.count("a")
 
 
-def is_a(tokens, length, log_probs, reference):
-    return jnp.arange(log_probs.size) == 1
-
-
 @pytest.mark.parametrize(
     ("budget", "temperature"), [(16, 0.3), pytest.param(64, 1.0, marks=pytest.mark.slow)]
 )
@@ -76,15 +71,6 @@ def test_coverage_of_a_rare_event(budget, metric_range):
     check(found, exact)
     assert all(each.interval[1] > 0 and each.std_error > 0 for each in found)
     assert any(each.estimate == 0 for each in found)
-
-
-@pytest.mark.slow
-def test_a_users_features_lower_the_variance_with_no_bias():
-    plain = estimates(metric=count_of_a, budget=64)
-    controlled = estimates(metric=count_of_a, budget=64, features=is_a)
-    check(controlled, TOY.expected(lambda text: text.count("a")))
-    spreads = [np.std([each.estimate for each in found]) for found in (plain, controlled)]
-    assert controlled[0].estimator == "controlled" and spreads[1] < spreads[0]
 
 
 def test_a_vector_metric_has_an_interval_for_each_component():
@@ -141,8 +127,6 @@ def test_about_the_budget_is_spent(budget, constrained):
         (["--budget=8", "--k=10"], "budget and k"),
         (["--budget=8", "--repeats=20"], "budget and repeats"),
         (["--budget=8", "--method=sbs"], "budget chooses"),
-        (["--features=math:sin"], "features needs a budget"),
-        (["--budget=8", "--features=math:sin"], "features(tokens"),
         (["--budget=8", "--metric_range=0,1"], "metric of your own"),
     ],
 )
@@ -160,4 +144,4 @@ def test_the_command_writes_bounds_and_resumes(cpsbs, tiny_folder, tmp_path):
     assert low <= whole[0]["interval"][0] < whole[0]["interval"][1] <= high
     assert whole[2]["estimate"] is None
     (tmp_path / "out").write_bytes((tmp_path / "out").read_bytes()[:-400])
-    assert cpsbs(*command, "--resume")[0] == 0 and records("out") == whole
+    assert cpsbs(*command)[0] == 0 and records("out") == whole

@@ -1,8 +1,11 @@
 """The command, as a user runs it."""
 
+import importlib
 import io
 import json
 import os
+import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -31,6 +34,17 @@ def test_help_lists_every_commands_flags(cpsbs):
     assert status == 0 and all(f"cpsbs {name}:" in out for name in COMMANDS)
     status, out, _ = cpsbs("score", "--help")
     assert status == 0 and "--targets" in out and "--method" not in out
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_opens_with_an_example_that_parses_and_the_common_flags(cpsbs, name):
+    command, out = importlib.import_module(f"cpsbs_jax.cli.{name}"), cpsbs(name, "--help")[1]
+    _, example, common, *groups = out.split("\n\n")
+    assert command.EXAMPLE in example and len(command.COMMON) <= 8 and groups
+    assert re.findall(r"^  --(\w+)", common, re.M) == list(command.COMMON)
+    every = {flag for kind in command.FLAGS for flag in kind.options()}
+    assert sorted(re.findall(r"^  --(\w+)", out, re.M)) == sorted(every)
+    cli_flags.parse(command.FLAGS, shlex.split(command.EXAMPLE.replace("\\\n", ""))[2:])
 
 
 @pytest.mark.core
@@ -190,15 +204,17 @@ def test_a_run_cut_anywhere_resumes_to_the_same_bytes(cpsbs, small, command):
     whole, notes = Path("out").read_bytes(), json.loads(Path("out.run.json").read_text())
     for size in (0, 20, whole.index(b"\n") + 1, len(whole) // 2, len(whole) - 1, len(whole)):
         os.truncate("out", size)
-        assert cpsbs(*arguments, "--resume") == (0, "", warnings)
+        status, out, err = cpsbs(*arguments)
+        assert (status, out) == (0, "") and err.endswith(warnings)
+        assert ("nothing was run" in err) == (size == len(whole)) == (err != warnings)
         resumed = json.loads(Path("out.run.json").read_text())
         assert Path("out").read_bytes() == whole
         # The notes count all the work that was done, so what was lost may count twice.
         assert resumed["model_rows"] >= notes["model_rows"]
         assert resumed | {"model_rows": 0} == notes | {"model_rows": 0}
-    assert "its seed was 0 and is now 1" in cpsbs(*arguments, "--resume", "--seed=1")[2]
+    assert "its seed was 0 and is now 1" in cpsbs(*arguments, "--seed=1")[2]
     Path("src").write_text("a b d\n\nd e f g\nh i\n")
-    assert "its input has changed" in cpsbs(*arguments, "--resume")[2]
+    assert "its input has changed" in cpsbs(*arguments)[2]
     assert Path("out").read_bytes() == whole
 
 
@@ -213,7 +229,7 @@ def test_a_full_disk_spares_the_old_output_and_the_run_resumes(cpsbs, small):
     )
     assert done.returncode == 1 and "too large" in done.stderr and "Traceback" not in done.stderr
     assert Path("out").read_text() == "precious" and Path("out.partial").stat().st_size > 0
-    assert cpsbs("sample", *small, "--output=out", "--resume")[0] == 0
+    assert cpsbs("sample", *small, "--output=out")[0] == 0
     assert Path("out").read_bytes() == Path("whole").read_bytes()
     assert not list(Path().glob("*partial*"))
 

@@ -8,7 +8,6 @@ from scipy import stats
 
 from cpsbs_jax import Estimate, corpus_means, decode
 from cpsbs_jax.estimators import error_bar, stepwise, weighted_estimate
-from cpsbs_jax.estimators.intervals.error_bars import repeats_needed
 from cpsbs_jax.estimators.weighted import effective_sample_size, weights_are_uneven
 from cpsbs_jax.records.kinds import as_figure
 from cpsbs_jax.strategies import Ancestral
@@ -55,15 +54,6 @@ def test_an_exact_interval_allows_for_mass_below_rounding():
     p = np.array([1 - 1e-6, 1e-6])
     low, high = error_bar([-np.log(p[0])] * 5, exact=True).interval
     assert low < -p @ np.log(p) < high < 1e-3
-
-
-def test_a_pilot_sizes_a_run_that_mostly_meets_its_target():
-    rng, widths = np.random.default_rng(0), []
-    for _ in range(200):
-        bar = error_bar(rng.normal(size=repeats_needed(rng.normal(size=10), 0.1, 10_000)))
-        widths.append(bar.interval[1] - bar.estimate)
-    assert np.mean(np.array(widths) < 0.1) > 0.9 and np.median(widths) > 0.05
-    assert repeats_needed(rng.normal(size=10), 1e-9, 500) == 500
 
 
 def test_dominant_weights_are_noticed():

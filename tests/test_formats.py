@@ -34,7 +34,7 @@ def test_a_stored_output_resumes(cpsbs, command):
     output = Path(f"{command}.jsonl")
     before = records(output)
     os.truncate(output, output.stat().st_size - 5)
-    assert cpsbs(command, *COMMANDS[command].split(), f"--output={output}", "--resume")[0] == 0
+    assert cpsbs(command, *COMMANDS[command].split(), f"--output={output}")[0] == 0
     after = records(output)
     assert after[:-2] == before[:-2] and [r["line"] for r in after] == [r["line"] for r in before]
 
@@ -51,7 +51,7 @@ def test_stored_samples_are_read_whole():
 @pytest.mark.core
 def test_a_stored_training_run_loads_and_resumes(cpsbs):
     before = cpsbs_jax.load("trained").params["embedding"]
-    assert cpsbs("train", *TRAIN.split(), "--output=trained", "--steps=21", "--resume")[0] == 0
+    assert cpsbs("train", *TRAIN.split(), "--output=trained", "--steps=21")[0] == 0
     assert [entry["step"] for entry in records("trained/log.jsonl")] == list(range(1, 22))
     assert 0 < abs(cpsbs_jax.load("trained").params["embedding"] - before).max() < 0.03
 
@@ -102,7 +102,7 @@ def test_a_resumed_run_says_from_which_line_it_is_corrected(cpsbs):
     notes = json.loads(Path("sample.jsonl.run.json").read_text())
     notes["settings"]["stop"] = "c"  # All that the first release kept of the two.
     Path("sample.jsonl.run.json").write_text(json.dumps(notes))
-    flags = *DECODING.split(), "--stop=b", "--stop=c", "--output=sample.jsonl", "--resume"
+    flags = *DECODING.split(), "--stop=b", "--stop=c", "--output=sample.jsonl"
     status, _, err = cpsbs("sample", *flags)
     assert status == 0 and "corrected from line 2 on: every stop string counts" in err
     assert len(records("sample.jsonl")) == 1 + len(rest)
@@ -135,7 +135,7 @@ def test_an_interrupted_run_of_the_second_release_resumes(cpsbs, name):
     shutil.copytree(FORMATS / "1-edition-2", ".", dirs_exist_ok=True)
     whole, before = records(f"{name}.whole"), json.loads(Path(f"{name}.run.json").read_text())
     assert len(cpsbs_jax.read_records(f"{name}.whole")) == len(whole)
-    status, _, err = cpsbs(*SECOND_RELEASE[name].split(), f"--output={name}", "--resume")
+    status, _, err = cpsbs(*SECOND_RELEASE[name].split(), f"--output={name}")
     assert status == 0, err
     assert [r["line"] for r in records(name)] == [r["line"] for r in whole]
     after = json.loads(Path(f"{name}.run.json").read_text())
@@ -154,3 +154,44 @@ def test_an_interrupted_run_of_the_second_release_resumes(cpsbs, name):
 def test_a_stored_comparison_opens(cpsbs):
     (found, *_) = cpsbs_jax.read_records(FORMATS / "1-edition-2" / "comparison")
     assert (found.metric, found.difference) == ("correct", 0)
+
+
+# Version 0.3 wrote these likewise.
+WITH_GOLDS = "--model=model --input=table.csv --input_field=q --references_field=gold"
+THIRD_RELEASE = {
+    "pivotal": f"sample {DECODING} --repeats=2 --stop=c",
+    "controlled": "estimate --model=model --input=src --references=ref --budget=8 "
+    "--max_new_tokens=4",
+    "kept": f"answers {WITH_GOLDS} --budget=8 --max_new_tokens=4",
+    "corpus_error": f"answers {WITH_GOLDS} --corpus_error=0.1 --max_new_tokens=4",
+    "own": "estimate --samples=pivotal.whole --metric=mine:reward",
+    "pattern": f"sample {DECODING} --regex=.*c.*",
+    "math": "answers --samples=pivotal.whole --references=ref --normalize=math",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", THIRD_RELEASE)
+def test_an_interrupted_run_of_the_third_release_resumes(cpsbs, name):
+    shutil.copytree(FORMATS / "1-edition-3", ".", dirs_exist_ok=True)
+    begun, whole = Path(name).read_bytes(), records(f"{name}.whole")
+    status, _, err = cpsbs(*THIRD_RELEASE[name].split(), f"--output={name}")
+    assert status == 0, err
+    after = records(name)
+    assert [r["line"] for r in after] == [r["line"] for r in whole]
+    if name in ("pattern", "math"):  # one file never holds two distributions, or two graders
+        assert Path(f"{name}.old").read_bytes() == begun and f"{name}.old" in err
+        return
+    assert after[:-2] == whole[:-2] and not Path(f"{name}.old").exists()
+    # What it draws now is what that release drew.
+    last, stored = after[-1], whole[-1]
+    if name == "pivotal":
+        assert [h["tokens"] for h in last["hypotheses"]] == [
+            h["tokens"] for h in stored["hypotheses"]
+        ]
+    else:
+        estimates = [record.get("correct", record)["estimate"] for record in (last, stored)]
+        assert estimates[0] == pytest.approx(estimates[1], rel=1e-3)
+        assert [s["text"] for s in last.get("samples", ())][:2] == [
+            s["text"] for s in stored.get("samples", ())
+        ][:2]

@@ -2,7 +2,9 @@
 
 import ast
 import dataclasses
+import doctest
 import graphlib
+import inspect
 import subprocess
 import sys
 import tomllib
@@ -12,7 +14,7 @@ import numpy as np
 import pytest
 
 import cpsbs_jax
-from cpsbs_jax import steps, strategies
+from cpsbs_jax import api, steps, strategies
 from cpsbs_jax.strategies.named import METHODS
 from tests.support import ROOT, fixture, records
 from tests.toys import PARAMS, TOY
@@ -22,8 +24,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 # Each part may import only those before it.
 LAYERS = [
     *("types", "common", "text", "cps", "targets", "strategies", "search", "steps", "models"),
-    *("estimators", "training", "data", "grading", "engines", "records", "tasks", "api", "public"),
-    *("cli", "__main__"),
+    *("estimators", "training", "data", "grading", "engines", "records", "tasks", "sampler"),
+    *("signatures", "api", "public", "cli", "__main__"),
 ]
 SHORT = {"k": 3, "max_new_tokens": 4}
 
@@ -158,3 +160,16 @@ def test_the_declared_floors_are_the_versions_that_ci_runs_together():
     files = (ROOT / "tests/fixtures" / name for name in ("colab_versions.txt", "other_floors.txt"))
     pinned = {line.lower() for file in files for line in file.read_text().splitlines()}
     assert {each.split(",")[0].replace(">=", "==") for each in declared} <= pinned
+
+
+@pytest.mark.checkpoint
+@pytest.mark.torch
+def test_every_call_has_an_example_that_runs():
+    calls = [
+        f for f in vars(api).values() if inspect.isfunction(f) and f.__module__ == api.__name__
+    ]
+    names, runner = {"cpsbs_jax": cpsbs_jax, "model": cpsbs_jax.load()}, doctest.DocTestRunner()
+    for call in [*(f for f in calls if not f.__name__.startswith("_")), cpsbs_jax.Sampler]:
+        example = doctest.DocTestParser().get_doctest(call.__doc__, names, call.__name__, None, 0)
+        result = runner.run(example)
+        assert result.attempted and not result.failed, call.__name__

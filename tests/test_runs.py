@@ -2,11 +2,12 @@
 
 import dataclasses
 import gc
-import gzip
 import json
+import lzma
 import os
 import signal
 import subprocess
+import sys
 import time
 import tracemalloc
 from pathlib import Path
@@ -15,7 +16,7 @@ import numpy as np
 import pytest
 
 import cpsbs_jax
-from cpsbs_jax.engines.flax.sampler import FlaxSampler
+from cpsbs_jax.engines.flax.engine import FlaxEngine
 from tests.support import COMMAND, records
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -63,11 +64,11 @@ def test_a_second_run_is_refused_and_a_killed_one_is_not_in_the_way(cpsbs, small
             while first.poll() is None and not any(p.stat().st_size for p in Path().glob("out")):
                 time.sleep(0.001)
             first.send_signal(signal.SIGSTOP)
-            status, _, err = cpsbs(*command, "--resume")
+            status, _, err = cpsbs(*command)
         finally:
             first.kill()
     assert status == 1 and "another run is writing" in err
-    assert cpsbs(*command, "--resume")[0] == 0
+    assert cpsbs(*command)[0] == 0
     assert [record["line"] for record in records("out")] == list(range(1, 1001))
     assert not list(Path().glob(".*lock"))
 
@@ -82,7 +83,7 @@ def test_an_edited_metric_does_not_resume(cpsbs, small, edited):
     assert cpsbs(*command)[0] == 0
     cut("out")
     Path(edited).write_text(Path(edited).read_text().replace("return", "return 2 *"))
-    assert "its metric has changed" in cpsbs(*command, "--resume")[2]
+    assert "its metric has changed" in cpsbs(*command)[2]
 
 
 def test_an_option_that_the_stored_run_predates_must_be_as_it_behaved(cpsbs, small):
@@ -92,18 +93,15 @@ def test_an_option_that_the_stored_run_predates_must_be_as_it_behaved(cpsbs, sma
     del old["edition"], old["settings"]["stratify"], old["settings"]["cut"]
     Path("out.run.json").write_text(json.dumps(old))
     for flag in ("--nostratify", "--cut=wrong"):
-        assert "cannot go on" in cpsbs(*command, "--resume", flag)[2]
-    assert cpsbs(*command, "--resume")[0] == 0
+        assert "cannot go on" in cpsbs(*command, flag)[2]
+    assert cpsbs(*command)[0] == 0
 
 
 def test_a_run_resumes_in_less_memory(cpsbs, small):
     cpsbs("sample", *small, "--output=out")
     before = [[h["tokens"] for h in record["hypotheses"]] for record in records("out")]
     cut("out")
-    assert (
-        cpsbs("sample", *small, "--output=out", "--resume", "--batch_size=1", "--memory_gb=2")[0]
-        == 0
-    )
+    assert cpsbs("sample", *small, "--output=out", "--batch_size=1", "--memory_gb=2")[0] == 0
     assert [[h["tokens"] for h in record["hypotheses"]] for record in records("out")] == before
 
 
@@ -158,9 +156,9 @@ def test_a_broken_metric_gets_one_line(cpsbs, small, command, module, code):
 
 def test_deep_json_and_compressed_files_are_named(cpsbs, small):
     Path("deep").write_text("[" * 100_000)
-    Path("src.gz").write_bytes(gzip.compress(b"a b\n"))
+    Path("src.xz").write_bytes(lzma.compress(b"a b\n"))
     assert "nested too deeply" in cpsbs("mbr", "--samples=deep")[2]
-    assert "is compressed" in cpsbs("sample", *small, "--input=src.gz")[2]
+    assert "is compressed" in cpsbs("sample", *small, "--input=src.xz")[2]
 
 
 @pytest.mark.parametrize("flag", ["--text_output=/dev/stdout", "--output=-"])
@@ -207,7 +205,7 @@ def test_memory_does_not_grow_with_the_repeats(cpsbs, small):
 )
 def test_a_call_frees_its_cache_without_the_garbage_collector(tiny_model, call, options):
     def runners():
-        return [each for each in gc.get_objects() if type(each) is FlaxSampler]
+        return [each for each in gc.get_objects() if type(each) is FlaxEngine]
 
     gc.collect()
     before = runners()
@@ -272,14 +270,24 @@ def test_a_damaged_compilation_cache_mends_itself(cpsbs, small):
     assert b"Warning" not in again.stderr and entry.stat().st_size > 100
 
 
-def test_the_compilation_cache_has_a_size_limit(tmp_path):
-    from cpsbs_jax.cli import compile_cache
-
-    for age in range(3):
-        (tmp_path / f"{age}-cache").write_bytes(b"x" * 10)
-        os.utime(tmp_path / f"{age}-cache", (100 - age, 100 - age))
-    compile_cache.trim(tmp_path, 25)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["0-cache", "1-cache"]
+@pytest.mark.slow
+def test_the_compilation_cache_is_bounded_and_outlives_an_undated_entry(tmp_path):
+    folder = tmp_path / "cpsbs_jax"
+    folder.mkdir()
+    (folder / "older-cache").write_bytes(b"x")
+    environment = {n: v for n, v in os.environ.items() if n != "JAX_COMPILATION_CACHE_DIR"}
+    environment |= {
+        "XDG_CACHE_HOME": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    code = (
+        "import jax; from cpsbs_jax.cli import compile_cache as cache; cache.MAX_BYTES = 20_000;"
+        "cache.set_up(); [jax.jit(jax.numpy.cumsum)(jax.numpy.ones(n)) for n in range(1, 12)]"
+    )
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
+    sizes = [entry.stat().st_size for entry in folder.glob("jit*-cache")]
+    assert done.returncode == 0 and b"Warning" not in done.stderr
+    assert 0 < len(sizes) < 11 and sum(sizes) <= 20_000
 
 
 @pytest.mark.slow
@@ -295,7 +303,7 @@ def test_a_long_input_is_read_in_blocks_to_the_same_effect(tiny_model, monkeypat
 def test_a_call_from_python_resumes_the_commands_run_and_no_other(cpsbs, small, tiny_model):
     cpsbs("sample", *small, "--output=out")
     sources, whole = Path("src").read_text().splitlines(), cut("out")
-    options = {"k": 3, "max_new_tokens": 4, "output": Path("out"), "resume": True}
+    options = {"k": 3, "max_new_tokens": 4, "output": Path("out")}
     found = cpsbs_jax.sample(tiny_model, sources, **options)
     assert Path("out").read_bytes() == whole and found == cpsbs_jax.read_records("out")
     with pytest.raises(ValueError, match="its seed was 0 and is now 1"):
@@ -306,7 +314,7 @@ def test_other_weights_in_memory_do_not_resume(tiny_model, tmp_path):
     def sample(scale):
         params = tiny_model.params | {"embedding": scale * tiny_model.params["embedding"]}
         model = cpsbs_jax.from_flax(tiny_model.decoder, params, tiny_model.tokenizer)
-        options = {"k": 3, "max_new_tokens": 4, "output": tmp_path / "out", "resume": True}
+        options = {"k": 3, "max_new_tokens": 4, "output": tmp_path / "out"}
         return cpsbs_jax.sample(model, ["a b c", "", "d e f g", "h i"], **options)
 
     assert sample(1) == sample(1)

@@ -51,7 +51,7 @@ def test_estimates_are_those_of_the_model_itself(tokenizer, case):
 
     with serving(Mock(TOY, kind, mode)) as url:
         model = cpsbs_jax.load(tokenizer, server=url + "/v1/", served_model=NAME)
-        assert model.reporting == (mode != "raw", mode == "processed", mode != "raw")
+        assert model.server.reporting == (mode != "raw", mode == "processed", mode != "raw")
         samples = cpsbs_jax.sample(model, [[1]], k=8, repeats=100, **STEPS, **options)
     (record,) = cpsbs_jax.estimate(samples=samples, metric=early_letters)
     assert record.method == "trunks" and record.unbiased

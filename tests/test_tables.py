@@ -112,7 +112,7 @@ def test_answers_resume(answers):
     answers(*command)
     whole = Path("out").read_bytes()
     Path("out").write_bytes(whole[:-9])
-    assert answers(*command, "--resume")[0] == 0 and Path("out").read_bytes() == whole
+    assert answers(*command)[0] == 0 and Path("out").read_bytes() == whole
 
 
 @pytest.mark.parametrize("command", ["answers", "estimate", "sample", "mbr", "score"])

@@ -10,9 +10,9 @@ import pytest
 import sacrebleu
 
 import cpsbs_jax
-from cpsbs_jax.estimators.intervals import error_bars
 from cpsbs_jax.records.kinds import Hypothesis, Sample
 from cpsbs_jax.strategies import CPSBS
+from cpsbs_jax.tasks.pipeline import job
 from tests.support import assert_mean
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -90,10 +90,10 @@ def test_target_error_sizes_each_run_from_a_pilot_that_is_set_aside(tiny_model):
 
 
 def test_no_draw_of_the_pilot_is_in_the_estimate(tiny_model):
-    with mock.patch.object(error_bars, "repeats_needed", return_value=30) as sizing:
-        options = SHORT | {"repeats": 20, "target_error": 0.01}
+    options = SHORT | {"repeats": 20, "target_error": 1e-4, "max_repeats": 30}
+    with mock.patch.object(job, "_half_width", wraps=job._half_width) as sizing:
         (record,) = cpsbs_jax.estimate(tiny_model, ["a b c"], **options)
-    pilot = sizing.call_args.args[0].ravel()
+    pilot = np.array(sizing.call_args.args[0].values)
     assert (len(pilot), len(record.values)) == (20, 30)
     # On so small a model, two independent runs now and then agree.
     assert np.isclose(pilot[:, None], record.values, rtol=1e-6).any(axis=1).sum() < 10

@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cpsbs_jax
+from cpsbs_jax.records.corpus import scores_of
 from tests.enumerable import Enumerable
-from tests.saved import succeed, write_run
+from tests.saved import refusal, succeed, write_run
 from tests.vocabularies import write_causal
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -35,6 +36,16 @@ def test_thought_end_names_another_mark(cpsbs):
     rows = [(output, "Bergen") for output in ("Oslo? @@ No. @@ Bergen", "Bergen @@ Oslo", "Bergen")]
     graded = succeed(cpsbs, "answers", *write_run(rows), "--thought_end=@@")
     assert [record["correct"]["estimate"] for record in graded] == [1, 0, 0]
+
+
+def test_thought_end_reaches_samples_with_no_table_and_mbr_and_is_a_setting(cpsbs):
+    flags = write_run([("Oslo? @@ Bergen", "Bergen")])
+    (alone,) = succeed(cpsbs, "answers", flags[0], "--thought_end=@@", output="alone")
+    assert alone["answers"][0]["answer"] == "bergen"
+    assert "thought_end" in refusal(cpsbs, "answers", flags[0], "--thought_end=?", "--output=alone")
+    succeed(cpsbs, "mbr", *flags, "--thought_end=@@")
+    assert cpsbs_jax.mbr("samples", thought_end="@@")[0].thought_end == "@@"
+    assert scores_of(list(cpsbs_jax.read_records("out")))["chrf"].score == pytest.approx(100)
 
 
 def scripted(words, controls=()):

@@ -199,9 +199,9 @@ def test_a_resumed_run_keeps_its_date(cpsbs):
     )
     whole = records("then")
     os.truncate("then", Path("then").stat().st_size - 5)
-    assert cpsbs(*command, "--output=then", "--resume")[0] == 0
+    assert cpsbs(*command, "--output=then")[0] == 0
     assert records("then") == whole != records("now")
-    assert "its date was" in cpsbs(*command, "--output=then", "--resume", "--date=2001-01-01")[2]
+    assert "its date was" in cpsbs(*command, "--output=then", "--date=2001-01-01")[2]
 
 
 def test_several_stops_all_count(cpsbs, tiny_folder, tiny_model):

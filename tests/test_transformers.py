@@ -205,7 +205,7 @@ def test_every_command_runs_and_resumes(cpsbs, tiny_folder):
         assert cpsbs(command, *flags, f"--output={command}")[0] == 0
         whole = Path(command).read_bytes()
         os.truncate(command, len(whole) // 2)
-        assert cpsbs(command, *flags, f"--output={command}", "--resume")[0] == 0
+        assert cpsbs(command, *flags, f"--output={command}")[0] == 0
         assert Path(command).read_bytes() == whole
     best = records("sample")[0]["hypotheses"]
     ended = [h["tokens"] + [1] * (not h["finished"]) for h in best]
@@ -213,10 +213,7 @@ def test_every_command_runs_and_resumes(cpsbs, tiny_folder):
     assert records("rescore")[0]["score"] == pytest.approx(
         max(s.log_prob for s in scores), abs=1e-3
     )
-    assert (
-        "its backend was"
-        in cpsbs("sample", *decoding, "--backend=flax", "--output=sample", "--resume")[2]
-    )
+    assert "its backend was" in cpsbs("sample", *decoding, "--backend=flax", "--output=sample")[2]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,9 @@ from scipy import special
 
 from cpsbs_jax.engines.server import trunks
 from cpsbs_jax.engines.server.listings import Reader, Reporting, Sampling
-from cpsbs_jax.estimators.intervals.evidence import Evidence, from_single_runs
+from cpsbs_jax.estimators.intervals.mean import Values, estimate_mean
+from cpsbs_jax.estimators.intervals.runs import WeightedRuns
+from cpsbs_jax.strategies import Trunks
 from tests.enumerable import coverage
 from tests.servers import truncated
 from tests.support import assert_mean, first_is_fast
@@ -81,8 +83,11 @@ def features(tokens):
 def finding(results):
     tokens, weight, by_chance, low, _ = zip(*results, strict=True)
     order = np.arange(len(results))[None]
-    runs = Evidence(np.array([low]), np.log([weight]), order, None, order, np.array([by_chance]))
-    return from_single_runs(runs, np.array([list(map(features, tokens))], float), (0, 1))
+    runs = WeightedRuns(
+        np.array([low]), np.log([weight]), order, None, order, np.array([by_chance])
+    )
+    values = Values.known(np.array([list(map(features, tokens))], float), (0, 1))
+    return estimate_mean(runs._replace(error_bars=Trunks.error_bars), values)
 
 
 CASES = {

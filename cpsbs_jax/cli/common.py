@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 
 from cpsbs_jax.common.checked import Checked, option
+from cpsbs_jax.common.composed import refuse_with_samples
 from cpsbs_jax.data.example import Example
 from cpsbs_jax.data.examples import examples_of
 from cpsbs_jax.data.options import TableOptions
@@ -25,6 +26,7 @@ _NAME_ONE = (
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class InputFlags(Checked):
+    title = TableOptions.title
     input: str | None = option(
         None, str, "The sources, one to a line, or a table; - is standard input. Or audio files."
     )
@@ -63,11 +65,13 @@ class InputFlags(Checked):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ReferenceFlags(Checked):
+    title = TableOptions.title
     references: Sequence[str] = option((), list, "Reference files, with commas between them.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelFlags(Checked):
+    title = "The model"
     model: str = option(loading.DEFAULT_MODEL, str, "A hub name or a folder.")
     prefix: str | None = option(
         None, str, "Text put before each input. The default model gets the English-to-French one."
@@ -95,7 +99,7 @@ class ModelFlags(Checked):
     )
 
     def load(self, **changes: object) -> Model:
-        values: dict = {name: getattr(self, name) for name in ModelFlags.names()} | changes
+        values: dict = {name: getattr(self, name) for name in ModelFlags.options()} | changes
         return loading.load(values.pop("model"), **values)
 
 
@@ -124,7 +128,7 @@ class EngineFlags(ModelFlags):
         """No model, if there are saved samples."""
         if samples is None:
             return self.model_for(files)
-        self.refuse_with_samples()
+        refuse_with_samples(self, self.options())
         return None
 
     def join(self) -> None:

@@ -14,12 +14,15 @@ from cpsbs_jax.tasks.compare import compare
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CompareFlags(FileOptions):
+    title = "Other flags"
     a: str | None = option(None, str, "A file from `cpsbs estimate`, `answers` or `mbr`.")
     b: str | None = option(None, str, "Another, on the same inputs. The difference is a − b.")
     output: str | None = option(None, str, "A JSON Lines file, or -; without it, a table is shown.")
     overwrite: bool = option(False, bool, "Replace an output that holds something else.")
 
 
+EXAMPLE = "cpsbs compare --a=one.jsonl --b=other.jsonl"
+COMMON = "a", "b", "output"
 FLAGS = (CompareFlags,)
 
 

@@ -1,14 +1,13 @@
-"""Keeps the cache of compiled programs whole and bounded."""
+"""Keeps compiled programs from one run to the next."""
 
 import contextlib
 import os
 import re
 import warnings
 from pathlib import Path
-from typing import Any
 
 MAX_BYTES = 2 * 10**9
-_UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for '([\w.-]+)'")
+_DAMAGED = re.compile(r"Error (reading|writing) persistent compilation cache entry for '([\w.-]+)'")
 
 
 def set_up() -> None:
@@ -19,26 +18,23 @@ def set_up() -> None:
     folder = home / "cpsbs_jax" if chosen is None else Path(chosen)
     if chosen is None:  # a folder that the user chose is theirs to bound
         jax.config.update("jax_compilation_cache_dir", str(folder))
-        trim(folder, MAX_BYTES)
+        jax.config.update("jax_compilation_cache_max_size", MAX_BYTES)
     show = warnings.showwarning
 
-    def mend_or_show(message: Warning | str, *where: Any) -> None:
-        # JAX warns, compiles again, and then stores the program only if no file is in its way.
-        if (damaged := _UNREADABLE.match(str(message))) is None:
-            return show(message, *where)
-        for entry in folder.glob(f"{damaged[1]}-*-cache"):
+    def mend_or_show(message: Warning | str, *where: object) -> None:
+        """JAX replaces no entry that a kill cut short, and adds none beside an undated one."""
+        damaged = _DAMAGED.match(str(message))
+        if damaged and damaged[1] == "reading":
+            entries = list(folder.glob(f"{damaged[2]}-*-cache"))
+        elif damaged and chosen is None and "-atime" in str(message):
+            dated = {stamp.name.removesuffix("-atime") for stamp in folder.glob("*-atime")}
+            entries = [
+                e for e in folder.glob("*-cache") if e.name.removesuffix("-cache") not in dated
+            ]
+        else:
+            return show(message, *where)  # type: ignore[arg-type]
+        for entry in entries:
             with contextlib.suppress(OSError):
                 entry.unlink()
 
     warnings.showwarning = mend_or_show  # type: ignore[assignment]
-
-
-def trim(folder: Path, most_bytes: int) -> None:
-    """Removes the entries that were read longest ago, until the rest fit."""
-    with contextlib.suppress(OSError):  # another run may be trimming too
-        entries = {path: path.stat() for path in folder.glob("*-cache")}
-        held = 0
-        for path in sorted(entries, key=lambda path: -entries[path].st_atime):
-            held += entries[path].st_size
-            if held > most_bytes:
-                path.unlink()

@@ -1,4 +1,8 @@
-"""The `cpsbs` command. Each subcommand is a module with a docstring, `FLAGS` and `run`."""
+"""The `cpsbs` command.
+
+Each subcommand is a module of this folder. It has a docstring, an `EXAMPLE`, the groups of its
+`FLAGS`, the names of the `COMMON` ones, and `run`, which takes an instance of each group.
+"""
 
 import importlib
 import sys
@@ -28,11 +32,12 @@ def main() -> None:
 
 
 def dispatch(arguments: Sequence[str]) -> None:
-    from cpsbs_jax.cli import flags
+    from cpsbs_jax.cli import flags, help
 
     name, *rest = arguments or ["--help"]
-    if name == "help" or flags.wants_help(arguments):
-        print(_help([command for command in COMMANDS if command in arguments[:2]] or COMMANDS))
+    if name == "help" or help.is_wanted(arguments):
+        asked = [command for command in arguments[:2] if command in COMMANDS]
+        print(_help_on(asked[0]) if asked else _overview())
     elif name not in COMMANDS:
         raise ValueError(f"expected a command first, one of {', '.join(COMMANDS)}; got {name!r}")
     else:
@@ -44,13 +49,15 @@ def _module(name: str) -> ModuleType:
     return importlib.import_module(f"cpsbs_jax.cli.{name}")
 
 
-def _help(names: Sequence[str]) -> str:
-    from cpsbs_jax.cli import flags
+def _overview() -> str:
+    commands = "\n".join(f"  {f'cpsbs {name}:':16}{_module(name).__doc__}" for name in COMMANDS)
+    usage = "usage: cpsbs COMMAND [--flag=value ...] [--flagfile=FILE]"
+    return f"{usage}\n\n{commands}\n\n`cpsbs COMMAND --help` has an example, and every flag."
 
-    parts = [f"usage: cpsbs {'|'.join(names)} [--flag=value ...] [--flagfile=FILE]"]
-    for name in names:
-        command = _module(name)
-        parts.append(
-            f"cpsbs {name}: {command.__doc__}\n{flags.describe(flags.fields_of(command.FLAGS))}"
-        )
-    return "\n\n".join(parts)
+
+def _help_on(name: str) -> str:
+    from cpsbs_jax.cli import help
+
+    command = _module(name)
+    flags = help.describe(command.FLAGS, command.COMMON)
+    return f"cpsbs {name}: {command.__doc__}\n\nExample:\n  {command.EXAMPLE}\n\n{flags}"

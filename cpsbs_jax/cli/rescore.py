@@ -5,18 +5,20 @@ from pathlib import Path
 from typing import Any
 
 from cpsbs_jax.cli.watching import TextFlags, watch
-from cpsbs_jax.common.checked import option
+from cpsbs_jax.common.checked import Checked, option
 from cpsbs_jax.engines.loading import load
 from cpsbs_jax.engines.model import Model
 from cpsbs_jax.records import paths
 from cpsbs_jax.records.jsonl import notes_of
+from cpsbs_jax.records.notes import StoredNotes
 from cpsbs_jax.records.saved import Saved
 from cpsbs_jax.records.store import stored_notes
 from cpsbs_jax.tasks.rescore import RescoreOptions, Rescoring, Scorer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ScorerFlags(RescoreOptions):
+class ScorerFlags(Checked):
+    title = "The models"
     samples: str | None = option(None, str, "The candidates: a file from `cpsbs sample`.")
     model: str | None = option(None, str, "Gives log p(text | source). By default, the sampler's.")
     prefix: str | None = option(None, str, "Its prefix.")
@@ -35,46 +37,51 @@ class ScorerFlags(RescoreOptions):
     model_shards: int = option(1, int, "Split each Flax model over this many devices.", 1)
 
 
-FLAGS = ScorerFlags, TextFlags
+EXAMPLE = "cpsbs rescore --samples=samples.jsonl --language_model=distilbert/distilgpt2"
+COMMON = "samples", "model", "reverse_model", "language_model", "text_output"
+FLAGS = ScorerFlags, RescoreOptions, TextFlags
 # How the run that sampled loaded its model, where no flag here says otherwise.
 _INHERITED = ("prefix", "chat", "language", "source_language", "control_tokens", "backend")
 _INHERITED_ALONE = ("dtype", "precision", "chat_args")
 
 
-def run(own: ScorerFlags, text: TextFlags) -> None:
-    if not own.samples:
+def run(flags: ScorerFlags, options: RescoreOptions, text: TextFlags) -> None:
+    begun = stored_notes(options.output)
+    if flags.model is None and not options.output.overwrite:  # an older default may still hold
+        flags = dataclasses.replace(flags, model=begun.get("kept_defaults", {}).get("model"))
+    if not flags.samples:
         raise ValueError("--samples is required")
-    saved = Saved(own.samples, own.encoding)
-    common: dict[str, Any] = {"backend": own.backend, "model_shards": own.model_shards}
+    saved = Saved(flags.samples, options.files.encoding)
+    common: dict[str, Any] = {"backend": flags.backend, "model_shards": flags.model_shards}
     scorers = []
-    if own.model != "":
-        scorers.append(Scorer(_forward_model(own, own.samples, saved), own.weight))
-    if own.reverse_model:
-        model = load(own.reverse_model, prefix=own.reverse_prefix, **common)
-        scorers.append(Scorer(model, own.reverse_weight, "reverse"))
-    if own.language_model:
-        model = load(own.language_model, prefix="", **common)
-        scorers.append(Scorer(model, own.language_weight, "language"))
-    watch(Rescoring(saved, scorers, own), text.text_output)
+    if flags.model != "":
+        scorers.append(Scorer(_forward_model(flags, flags.samples, saved, begun), flags.weight))
+    if flags.reverse_model:
+        model = load(flags.reverse_model, prefix=flags.reverse_prefix, **common)
+        scorers.append(Scorer(model, flags.reverse_weight, "reverse"))
+    if flags.language_model:
+        model = load(flags.language_model, prefix="", **common)
+        scorers.append(Scorer(model, flags.language_weight, "language"))
+    watch(Rescoring(saved, scorers, options), text.text_output)
 
 
-def _forward_model(own: ScorerFlags, samples: str, saved: Saved) -> Model:
+def _forward_model(flags: ScorerFlags, samples: str, saved: Saved, begun: StoredNotes) -> Model:
     """The model that drew the samples, as it was loaded then, unless the flags name another."""
-    notes, begun = notes_of(samples), stored_notes(own)
+    notes = notes_of(samples)
     sampled = notes.get("settings", {})
-    name = own.model or sampled.get("model")
+    name = flags.model or sampled.get("model")
     if name is None:
         raise ValueError(f"--model is required, as no notes beside {samples} name its model")
-    if sampled.get("server") and not own.model:
+    if sampled.get("server") and not flags.model:
         raise ValueError(f"a server drew {samples}, and cannot score; give --model with weights")
-    how = {flag: getattr(own, flag) for flag in (*_INHERITED, "revision", "model_shards")}
+    how = {flag: getattr(flags, flag) for flag in (*_INHERITED, "revision", "model_shards")}
     inherits = name == sampled.get("model") and "model" not in begun.get("kept_defaults", {})
     if inherits and sampled.get("server"):
-        how |= {flag: sampled[flag] for flag in {"prefix", "chat", "chat_args"} - own.given}
+        how |= {flag: sampled[flag] for flag in {"prefix", "chat", "chat_args"} - flags.given}
     elif inherits:
-        names = [*set(_INHERITED) - own.given, *_INHERITED_ALONE]
+        names = [*set(_INHERITED) - flags.given, *_INHERITED_ALONE]
         how |= {flag: sampled[flag] for flag in names if flag in sampled}
-        if not own.revision and not Path(name).expanduser().is_dir():
+        if not flags.revision and not Path(name).expanduser().is_dir():
             how["revision"] = sampled["revision"]
     how["chat"] = how["chat"] or any(saved.of(each)[0].messages for each in saved.examples)
     folder = paths.resolved(samples).parent / notes.get("audio_folder", "")
@@ -82,7 +89,7 @@ def _forward_model(own: ScorerFlags, samples: str, saved: Saved) -> Model:
     is_as_sampled = (
         model.backend != sampled.get("backend") or model.fingerprint == sampled["revision"]
     )
-    if own.model is None and not own.revision and not is_as_sampled:
+    if flags.model is None and not flags.revision and not is_as_sampled:
         raise ValueError(
             f"{name} has changed since it drew {samples}; give --model to use it still"
         )

@@ -14,17 +14,16 @@ class TargetFlags(Checked):
     targets: str | None = option(None, str, "The texts to score, one for each input.")
 
 
+EXAMPLE = "cpsbs score --input=examples/demo.en --targets=examples/demo.fr"
+COMMON = "input", "targets", "model", "chat", "output"
 FLAGS = InputFlags, TargetFlags, EngineFlags, ScoreOptions
 
 
-def run(files: InputFlags, own: TargetFlags, engine: EngineFlags, options: ScoreOptions) -> None:
-    if bool(own.targets) == bool(options.references_field):
+def run(files: InputFlags, texts: TargetFlags, engine: EngineFlags, options: ScoreOptions) -> None:
+    if bool(texts.targets) == bool(options.table.references_field):
         raise ValueError("--targets is required, or else a table's --references_field")
-    sources, beside = files.read(options, [own.targets] if own.targets else [])
-    examples = examples_of(sources, None, options, engine.chat)
+    sources, beside = files.read(options.table, [texts.targets] if texts.targets else [])
+    examples = examples_of(sources, None, options.table, engine.chat)
     targets = beside and [target for (target,) in beside]
-    watch(
-        Scoring(engine.model_for(files), examples, targets, options),
-        data=files.input,
-        targets=own.targets,
-    )
+    job = Scoring(engine.model_for(files), examples, targets, options)
+    watch(job, data=files.input, targets=texts.targets)

@@ -1,13 +1,13 @@
 """Fine-tunes a model for the search that it will meet, into a folder that --model loads."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 
 from cpsbs_jax.cli import terminal
 from cpsbs_jax.cli.common import InputFlags, ModelFlags, ReferenceFlags
 from cpsbs_jax.common import storage
-from cpsbs_jax.common.checked import option
-from cpsbs_jax.data.options import TableOptions
+from cpsbs_jax.common.checked import Checked, option
 from cpsbs_jax.models.checkpoint import Checkpoint
 from cpsbs_jax.models.stored import Unsupported
 from cpsbs_jax.records.words import cut_outputs
@@ -17,48 +17,55 @@ from cpsbs_jax.tasks.train.options import TrainOptions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RunFlags(TableOptions, ReferenceFlags):
+class RunFlags(Checked):
+    title = "Checkpoints"
     output: str | None = option(None, str, "A new folder for the model and its checkpoints.")
-    resume: bool = option(False, bool, "Go on from that folder's checkpoint. That is the default.")
     steps: int = option(100, int, "Updates in all.", 1)
     checkpoint_every: int = option(50, int, "Steps between checkpoints.", 1)
     eval_input: str | None = option(None, str, "Held-out sources, scored at each checkpoint.")
     eval_references: Sequence[str] = option((), list, "Their reference files.")
 
-    lacks = (
-        "choices_field",
-        "letters",
-        "gold_as",
-        "regex_field",
-        "json_schema_field",
-        "group_field",
-    )
+
+EXAMPLE = "cpsbs train --input=examples/demo.en --references=examples/demo.fr --output=tuned"
+COMMON = "input", "references", "model", "output", "metric", "steps", "learning_rate"
+FLAGS = InputFlags, ReferenceFlags, ModelFlags, RunFlags, TrainOptions
 
 
-FLAGS = InputFlags, RunFlags, ModelFlags, TrainOptions
-
-
-def run(files: InputFlags, own: RunFlags, loading: ModelFlags, options: TrainOptions) -> None:
+def run(
+    files: InputFlags,
+    gold: ReferenceFlags,
+    loading: ModelFlags,
+    keeping: RunFlags,
+    options: TrainOptions,
+) -> None:
     files.required()
-    if not own.output or bool(own.references) == bool(own.references_field):
+    if not keeping.output or bool(gold.references) == bool(options.table.references_field):
         raise ValueError("train needs --output, and one of --references and --references_field")
-    if bool(own.eval_input) != bool(own.eval_references) and not own.references_field:
+    if (
+        bool(keeping.eval_input) != bool(keeping.eval_references)
+        and not options.table.references_field
+    ):
         raise ValueError("--eval_input and --eval_references go together")
     _check_trainable(loading)
-    folder = TrainFolder(own.output)
-    examples = files.examples(own, loading.chat, own.references) or []
+    folder = TrainFolder(keeping.output)
+    examples = files.examples(options.table, loading.chat, gold.references) or []
     held_out = None
-    if own.eval_input:
-        others = dataclasses.replace(files, input=own.eval_input)
-        held_out = others.examples(own, loading.chat, own.eval_references)
+    if keeping.eval_input:
+        others = dataclasses.replace(files, input=keeping.eval_input)
+        held_out = others.examples(options.table, loading.chat, keeping.eval_references)
     with storage.alone_with(folder.path):
         job = TrainingRun(loading.load(), examples, options, folder)
-        if job.state.step > own.steps:
-            raise ValueError(f"{own.output} is already at step {job.state.step}, past --steps")
+        if job.state.step > keeping.steps:
+            raise ValueError(f"{keeping.output} is already at step {job.state.step}, past --steps")
+        if job.state.step == keeping.steps:
+            job.warnings.append(
+                f"{keeping.output} is at step {keeping.steps} already, so nothing was trained"
+            )
         for message in job.warnings:
             terminal.warn_at_start(message)
-        with terminal.progress(own.steps, job.state.step, "step") as bar:
-            for entry in job.run(own.steps, own.checkpoint_every, held_out):
+        bar = terminal.progress(keeping.steps, job.state.step, "step")
+        with bar, contextlib.closing(job.training.metrics.graders):
+            for entry in job.run(keeping.steps, keeping.checkpoint_every, held_out):
                 if "held_out" in entry:
                     terminal.say(_describe(entry, options))
                 else:
@@ -66,7 +73,7 @@ def run(files: InputFlags, own: RunFlags, loading: ModelFlags, options: TrainOpt
                     bar.update()
     if cut := sum(entry.get("unfinished", 0) for entry in job.log):
         terminal.say(f"warning: {cut_outputs(cut)}")
-    terminal.say(f"wrote {own.output} after {job.state.step} steps")
+    terminal.say(f"wrote {keeping.output} after {job.state.step} steps")
 
 
 def _check_trainable(loading: ModelFlags) -> None:
@@ -84,4 +91,4 @@ def _check_trainable(loading: ModelFlags) -> None:
 def _describe(entry: Entry, options: TrainOptions) -> str:
     interval = " ({:.2f} to {:.2f})".format(*entry["interval"]) if entry["interval"] else ""
     value = f"{entry['held_out']:.2f}{interval}"
-    return f"step {entry['step']}: held-out expected {options.metric} {value}"
+    return f"step {entry['step']}: held-out expected {options.grading.metric} {value}"

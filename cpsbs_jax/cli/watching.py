@@ -11,12 +11,13 @@ from cpsbs_jax.cli.display import Display
 from cpsbs_jax.common.checked import Checked, option
 from cpsbs_jax.records import paths
 from cpsbs_jax.records.kinds import Sample
-from cpsbs_jax.records.store import stored_notes
+from cpsbs_jax.records.store import OutputOptions, stored_notes
 from cpsbs_jax.tasks.job import Job, run
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TextFlags(Checked):
+    title = OutputOptions.title
     text_output: str | None = option(
         None, str, "Also write each input's best text as one plain line, to this file or -."
     )
@@ -24,12 +25,12 @@ class TextFlags(Checked):
 
 def watch(job: Job, text_output: str | None = None, sums_up: bool = False, **files: object) -> None:
     """With `sums_up`, the terminal gets the corpus means. `files` are the data's, by their role."""
-    output = job.options.output
+    output = job.output.output
     if {text_output, output} <= set(paths.STANDARD_OUTPUT):
         raise ValueError("only one of --output and --text_output can be standard output")
-    if text_output and not paths.is_stream(text_output) and not job.options.overwrite:
+    if text_output and not paths.is_stream(text_output) and not job.output.overwrite:
         # Only a finished run, given again, can be about to write the same text.
-        is_again = stored_notes(job.options).get("complete")
+        is_again = stored_notes(job.output).get("complete")
         if paths.has_content(paths.resolved(text_output)) and not is_again:
             raise paths.occupied(text_output)
     has_table = not output and text_output not in paths.STANDARD_OUTPUT
@@ -46,7 +47,7 @@ def watch(job: Job, text_output: str | None = None, sums_up: bool = False, **fil
     for message in outcome.warnings if job.examples else ["the input is empty"]:
         terminal.say(f"warning: {message}")
     if text_output:
-        _write_texts(text_output, watcher.texts, job.options.overwrite)
+        _write_texts(text_output, watcher.texts, job.output.overwrite)
 
 
 class _Watcher:
@@ -69,8 +70,7 @@ class _Watcher:
         for record in records:
             self.kept(record)
         self._display.add(records)
-        if self._job.spender:
-            self.bar.set_postfix_str(self._job.spender.progress, refresh=False)
+        self.bar.set_postfix_str(self._job.progress, refresh=False)
         self.bar.update(done - self.bar.n)
 
 

@@ -1,11 +1,40 @@
-"""Dataclass fields that describe and check themselves. The command makes its flags from them."""
+"""A group of options that describe and check themselves. The command makes its flags from them."""
 
 import dataclasses
 import difflib
 import math
 import numbers
-from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Self
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+
+class Option(NamedTuple):
+    """As a flag, a `list` has commas between its items, and a `tuple` none. Both may repeat."""
+
+    default: object
+    kind: type
+    description: str
+    least: float | None = None
+    most: float | None = None
+    above: float | None = None
+
+    def checked(self, name: str, value: Any) -> object:
+        """A number must lie within the bounds. None is allowed where it is the default."""
+        if self.kind not in (int, float) or (value is None and self.default is None):
+            return value
+        is_number = isinstance(value, numbers.Integral if self.kind is int else numbers.Real)
+        if (
+            is_number
+            and math.isfinite(value)
+            and (self.least is None or self.least <= value)
+            and (self.most is None or value <= self.most)
+            and (self.above is None or self.above < value)
+        ):
+            return self.kind(value)
+        bounds = {"at least": self.least, "above": self.above, "at most": self.most}
+        limits = " and ".join(f"{word} {end:,}" for word, end in bounds.items() if end is not None)
+        noun = "a whole number" if self.kind is int else "a finite number"
+        raise ValueError(f"{name} must be {noun} {limits}".strip() + f"; got {value!r}")
 
 
 def option(
@@ -16,14 +45,9 @@ def option(
     most: float | None = None,
     above: float | None = None,
 ) -> Any:
-    """A field of this `kind`, within the bounds. None is allowed where it is the default.
-
-    As a flag, a `list` has commas between its items, and a `tuple` has none. Both may be repeated.
-    """
-    bounds = {"at least": least, "above": above, "at most": most}
-    bounds = {word: bound for word, bound in bounds.items() if bound is not None}
-    metadata = {"kind": kind, "description": description, "bounds": bounds}
-    return dataclasses.field(default=default, metadata=metadata)
+    """A field of a group."""
+    declared = Option(default, kind, description, least, most, above)
+    return dataclasses.field(default=default, metadata={"option": declared})
 
 
 def listed(value: Any) -> list[Any]:
@@ -32,64 +56,38 @@ def listed(value: Any) -> list[Any]:
     return list(value) if is_several else [value]
 
 
+def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
+    for name in (name for name in given if name not in known):
+        close = "".join(f"; did you mean {n}?" for n in difflib.get_close_matches(name, known, 1))
+        raise TypeError(f"there is no option {name} here{close}")
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Checked:
-    """Fields made by `option`, each checked on construction."""
+    """A group: fields made by `option`, each checked on construction."""
 
-    # An option, and those that may not be given with it.
-    excludes: ClassVar[dict[str, tuple[str, ...]]] = {}
-    # Fields of a base class that are no options here.
-    lacks: ClassVar[tuple[str, ...]] = ()
-    # The names that the user gave to `of`. The others have their defaults.
+    title: ClassVar[str] = "Other flags"  # its heading in --help
+    # The names that the user gave. The others have their defaults.
     given: frozenset[str] = dataclasses.field(default=frozenset(), repr=False)
 
     def __post_init__(self) -> None:
-        for field in self.fields():
-            value, kind = getattr(self, field.name), field.metadata["kind"]
-            if kind not in (int, float) or (value is None and field.default is None):
-                continue
-            bounds = field.metadata["bounds"]
-            if not (
-                isinstance(value, numbers.Integral if kind is int else numbers.Real)
-                and math.isfinite(value)
-                and bounds.get("at least", value) <= value <= bounds.get("at most", value)
-                and value > bounds.get("above", -math.inf)
-            ):
-                limits = " and ".join(f"{word} {bound:,}" for word, bound in bounds.items())
-                noun = "a whole number" if kind is int else "a finite number"
-                raise ValueError(
-                    f"{field.name} must be {noun} {limits}".strip() + f"; got {value!r}"
-                )
-            object.__setattr__(self, field.name, kind(value))
+        for name, declared in self.options().items():
+            object.__setattr__(self, name, declared.checked(name, getattr(self, name)))
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
-        """The options from keyword arguments, refusing any name that is not one of them."""
-        for name in given.keys() - set(cls.names()):
-            close = "".join(
-                f"; did you mean {n}?" for n in difflib.get_close_matches(name, cls.names(), 1)
-            )
-            raise TypeError(f"there is no option {name} here{close}")
-        for name, others in cls.excludes.items():
-            for other in (n for n in others if n in given and given.get(name) is not None):
-                raise ValueError(f"{name} and {other} do not go together: {name} chooses {other}")
+        """The group from keyword arguments, refusing any name that is not one of its options."""
+        refuse_unknown(given, cls.options())
         return cls(given=frozenset(given), **given)
 
     @classmethod
-    def fields(cls) -> list[dataclasses.Field]:
-        options = (field for field in dataclasses.fields(cls) if "kind" in field.metadata)
-        return [field for field in options if field.name not in cls.lacks]
+    def options(cls) -> dict[str, Option]:
+        return {f.name: f.metadata["option"] for f in dataclasses.fields(cls) if f.metadata}
 
     @classmethod
-    def names(cls) -> tuple[str, ...]:
-        return tuple(field.name for field in cls.fields())
+    def sections(cls) -> list[tuple[str, dict[str, Option]]]:
+        """The options under their headings."""
+        return [(cls.title, cls.options())]
 
     def values(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.names()}
-
-    def refuse_with_samples(self, names: Iterable[str] | None = None) -> None:
-        """Refuses these options, or all, unless they have their defaults."""
-        defaults = {field.name: field.default for field in self.fields()}
-        for name in self.given.intersection(names or defaults):
-            if listed(getattr(self, name)) != listed(defaults[name]):
-                raise ValueError(f"--{name} is for sampling, so it does nothing with --samples")
+        return {name: getattr(self, name) for name in self.options()}

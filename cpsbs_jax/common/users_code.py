@@ -17,7 +17,10 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from cpsbs_jax.common.plugins import import_function
 
 _INSTALLED = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
-_NOT_THE_USERS = [Path(folder).resolve() for folder in (*_INSTALLED, Path(__file__).parents[1])]
+_NOT_THE_USERS = [
+    *(Path(name).resolve() for name in _INSTALLED),
+    Path(__file__).resolve().parents[1],
+]
 
 
 class UsersCode:
@@ -93,7 +96,7 @@ class UsersCode:
         return [re.sub(" at 0x[0-9a-f]+", "", repr(value))]
 
     def _parts_of_function(self, function: FunctionType) -> list[object]:
-        held = inspect.getclosurevars(function).nonlocals
+        held = dict(inspect.getclosurevars(function).nonlocals)
         if not _is_users(function.__module__):
             return [function.__qualname__, held]
         self._add_module(function.__module__)
@@ -125,7 +128,8 @@ def _places(module: str) -> list[Path]:
         return []
     if spec is None:
         return []
-    places = [spec.origin] if spec.has_location else spec.submodule_search_locations or []
+    places: Iterable[str | None] = spec.submodule_search_locations or []
+    places = [spec.origin] if spec.has_location else places
     return [Path(place).resolve() for place in places if place]
 
 

@@ -2,9 +2,10 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any, Literal, NamedTuple
 
+from cpsbs_jax.common.line_warnings import input_name
 from cpsbs_jax.data.choices import Choices
 from cpsbs_jax.text.chat import Message
 from cpsbs_jax.text.thoughts import Thought
@@ -35,6 +36,12 @@ class Example:
     group: str | None = None
     in_thought: bool = False  # whether the prompt opens a thought, which the output has to close
     thought_end: str | None = None  # the user's own mark; `in_thought` is then set too
+    ids: Sized = ()  # the prompt as one model reads it, once a `System` has; empty if it is blank
+
+    @property
+    def name(self) -> str:
+        """What its user knows it by."""
+        return input_name(self.line, self.id, is_table=bool(self.row))
 
     @property
     def golds(self) -> list[str]:

@@ -21,6 +21,7 @@ Table = Iterable[Mapping[str, Any]] | DataFrame
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FileOptions(Checked):
+    title = "The input"
     encoding: str = option("utf-8", str, "The encoding of the text files.")
 
 
@@ -86,7 +87,7 @@ class TableOptions(FileOptions):
 
     @property
     def named_fields(self) -> list[str]:
-        others = (getattr(self, name) for name in TableOptions.names() if name.endswith("_field"))
+        others = (getattr(self, name) for name in self.options() if name.endswith("_field"))
         return [
             *self.input_fields,
             *(field for names in others if names for field in listed(names)),

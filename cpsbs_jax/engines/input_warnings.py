@@ -1,7 +1,5 @@
 """Warnings about text that a model would not read as its user meant it."""
 
-from collections.abc import Sequence
-
 from cpsbs_jax.common.line_warnings import LineWarnings
 from cpsbs_jax.data.example import Source
 from cpsbs_jax.engines.model import Encoded, Model
@@ -14,13 +12,13 @@ class InputWarnings(LineWarnings):
         super().__init__()
         self._model = model
 
-    def of_source(self, line: int, source: Source, ids: Encoded) -> None:
+    def of_source(self, name: str, source: Source, ids: Encoded) -> None:
         model = self._model
         if messages := as_messages(source):
             source = "\n".join(message["content"] for message in messages)
         if not isinstance(source, str) or not isinstance(ids, list) or not ids:
             return
-        self._lacking(line, "a source", model.prefix + source, ids)
+        self._lacking(name, "a source", model.prefix + source, ids)
         allowed = model.input_format.control_tokens
         for where, text, stays_text in (
             ("prefix", model.prefix, allowed is None),
@@ -28,12 +26,12 @@ class InputWarnings(LineWarnings):
         ):
             if stays_text and (control := model.tokenizer.first_control(text)):
                 advice = f"--control_tokens={where} reads it as the control token"
-                self.add(line, f"{control} in the {where} is spelled out as text; {advice}", where)
+                self.add(name, f"{control} in the {where} is spelled out as text; {advice}", where)
 
-    def of_target(self, line: int, source: Source, target: Source, ids: list[int]) -> None:
+    def of_target(self, name: str, source: Source, target: Source, ids: list[int]) -> None:
         if not isinstance(target, str):
             return
-        self._lacking(line, "a target", target, ids)
+        self._lacking(name, "a target", target, ids)
         if self._model.is_base and isinstance(source, str):
             before, after = source[-1:], target[:1]
             ends_word = before.isalnum() or (before and before in ".,:;?!")
@@ -41,24 +39,15 @@ class InputWarnings(LineWarnings):
                 joined = source.split()[-1][-20:] + target.split()[0][:20]
                 advice = "begin the target with one if that is not meant"
                 self.add(
-                    line,
+                    name,
                     f"a prompt and its target are joined with no space, as {joined!r}; {advice}",
                     "joined",
                 )
 
-    def _lacking(self, line: int, what: str, text: str, ids: list[int]) -> None:
+    def _lacking(self, name: str, what: str, text: str, ids: list[int]) -> None:
         tokenizer = self._model.tokenizer
         if tokenizer.pieces.unknown_id in ids and (lacked := tokenizer.first_unknown(text)):
             message = (
                 f"{what} has {lacked[:40]!r}, which the vocabulary lacks, so it reads as unknown"
             )
-            self.add(line, message, what)
-
-
-def source_warnings(
-    model: Model, sources: Sequence[Source], inputs: Sequence[Encoded]
-) -> list[str]:
-    warnings = InputWarnings(model)
-    for line, (source, ids) in enumerate(zip(sources, inputs, strict=True), 1):
-        warnings.of_source(line, source, ids)
-    return warnings.messages()
+            self.add(name, message, what)

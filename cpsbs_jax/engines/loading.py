@@ -11,7 +11,7 @@ from cpsbs_jax.engines.flax import loading as flax_loading
 from cpsbs_jax.engines.flax.model import FlaxModel
 from cpsbs_jax.engines.input_format import InputFormat, InputFormatKeywords
 from cpsbs_jax.engines.model import INSTALL, Model
-from cpsbs_jax.engines.options import CONCURRENCY, BatchOptions
+from cpsbs_jax.engines.options import CONCURRENCY, Resources
 from cpsbs_jax.engines.server.model import connect
 from cpsbs_jax.models.checkpoint import Checkpoint
 from cpsbs_jax.models.stored import Unsupported
@@ -87,7 +87,7 @@ def load(
         _refuse_with_server(arguments | {"backend": backend})
         arguments = {n: arguments[n] for n in ("model", "chat", "date")}
         arguments |= {"server": server, "served_model": served_model}
-        in_flight = BatchOptions(concurrency=concurrency).concurrency or CONCURRENCY
+        in_flight = Resources(concurrency=concurrency).concurrency or CONCURRENCY
         common: dict = {
             "prefix": prefix,
             "chat": chat,

@@ -10,7 +10,7 @@ import psutil
 from jax.experimental import multihost_utils
 
 from cpsbs_jax.cps.tail import head_size
-from cpsbs_jax.engines.options import DecodeOptions
+from cpsbs_jax.engines.protocol import Workload
 
 GB = 10**9
 # Python and JAX, before any model.
@@ -84,17 +84,14 @@ def selection_bytes(k: int, vocabulary: int) -> int:
     return 32 * k * vocabulary + 16 * k * head_size(k, k * vocabulary)
 
 
-def plan_batch(
-    costs: Costs,
-    allowed: float,
-    options: DecodeOptions,
-    k: int,
-    runs: int,
-    lengths: list[int],
-    teams: int,
-) -> Batch:
-    """The batch for sources of these lengths, each with `runs` runs of k."""
-    steps, inputs = options.max_new_tokens, len(lengths)
+def prompt_lengths(workload: Workload) -> list[int]:
+    return [len(example.ids) for example in workload.examples if example.ids] or [1]
+
+
+def plan_batch(costs: Costs, allowed: float, workload: Workload, teams: int) -> Batch:
+    k, runs, lengths = workload.strategy.k, workload.runs, prompt_lengths(workload)
+    steps, inputs = workload.distribution.max_new_tokens, len(lengths)
+    batch_size = workload.resources.batch_size
     what = f"k = {k} with max_new_tokens = {steps}, on a source of {max(lengths)} tokens,"
     needed = costs.fixed + costs.of_unit(k, steps)
     require(needed, allowed, what, _what_would_fit(costs, allowed, k, steps))
@@ -107,14 +104,14 @@ def plan_batch(
     runs_at_once = math.ceil(runs / parts)
     rows, wanted = runs_at_once * k, math.ceil(inputs * parts / teams)
     fitting = costs.units_that_fit(allowed, rows, costs.first_room)
-    if options.batch_size is None:
+    if batch_size is None:
         # A power of two lets calls with nearly the same number of inputs share a program.
         units = min(fitting, costs.most_rows // rows, 1 << (wanted - 1).bit_length())
         return Batch(max(units, 1), runs_at_once)
-    units = min(math.ceil(options.batch_size / teams), wanted)
+    units = min(math.ceil(batch_size / teams), wanted)
     needed = costs.fixed + units * costs.of_unit(rows, costs.first_room)
     advice = f"batch_size = {fitting * teams} would fit"
-    require(needed, allowed, f"batch_size = {options.batch_size}", advice)
+    require(needed, allowed, f"batch_size = {batch_size}", advice)
     return Batch(units, runs_at_once)
 
 

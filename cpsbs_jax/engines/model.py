@@ -6,28 +6,25 @@ import datetime
 import functools
 import numbers
 import os
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
-from cpsbs_jax.data.example import Source
+from cpsbs_jax.data.example import Example, Source
 from cpsbs_jax.engines.input_format import InputFormat
-from cpsbs_jax.engines.options import MAX_TOKENS
+from cpsbs_jax.engines.options import MAX_TOKENS, Distribution, Resources
+from cpsbs_jax.engines.protocol import Encoded, Engine, Pair, PairScorer, Workload
 from cpsbs_jax.models.checkpoint import Checkpoint
 from cpsbs_jax.models.transformer import Prompt
 from cpsbs_jax.strategies.length_model import LengthModel
-from cpsbs_jax.strategies.named import DEFAULT_METHOD
+from cpsbs_jax.strategies.options import DEFAULT_METHOD
 from cpsbs_jax.text import thoughts
 from cpsbs_jax.text.chat import Message, as_messages, begun_answer, question_place
 from cpsbs_jax.text.lines import check_segment
 from cpsbs_jax.text.tokenizer import Tokenizer
 from cpsbs_jax.types import Decoder, PyTree
-
-# A source as the model reads it: ids, or an audio clip. A blank source has the length 0.
-Encoded = Sized
-Pair = tuple[Encoded, list[int]]  # a source, and the ids of a target
 
 INSTALL = "in a clone of the project, run: pip install '.[transformers]'"
 _ANSWER = "Answer\U000f0001"  # stands for an answer, to see what a chat template puts around one
@@ -66,12 +63,24 @@ class Model(abc.ABC):
         """Whether an output goes on from the prompt, as in a model with no encoder."""
 
     @abc.abstractmethod
-    def check_positions(self, line: int, prompt: int, output: int) -> None:
+    def engine(self, workload: Workload) -> Engine:
+        """What decodes with this model."""
+
+    def scorer(self, distribution: Distribution, resources: Resources) -> PairScorer:
+        raise ValueError(
+            f"scoring a given text needs full logits, which a {self.backend} does not give"
+        )
+
+    def option_scorer(self, workload: Workload) -> PairScorer:
+        """For the listed options of multiple choice."""
+        return self.scorer(workload.distribution, workload.resources)
+
+    def check_positions(self, line: int, prompt: int, output: int) -> None:  # noqa: B027
         """Refuses lengths that the model has no positions for."""
 
-    @abc.abstractmethod
     def check_coverage(self) -> None:
-        """Refuses the coverage penalty, if this model cannot give one."""
+        """Refuses the coverage penalty, unless this model can give one."""
+        raise ValueError(f"coverage_penalty needs the flax back end, and this is {self.backend}")
 
     @property
     def is_base(self) -> bool:
@@ -82,19 +91,18 @@ class Model(abc.ABC):
         """The sources, after the prefix, as one padded batch [B, S] for `decode`."""
         raise ValueError(f"the functional layer needs the flax back end, not {self.backend}")
 
-    def for_sources(self, sources: Sequence[Source]) -> Self:
-        """The same model. If any source is a chat, it puts all through the chat template."""
-        chats = self.chat or any(map(as_messages, sources))
-        if self.input_format.chat_args and not chats:
+    def for_examples(self, examples: Sequence[Example]) -> Self:
+        """The same model, as these need it.
+
+        If any is a chat, all go through the chat template. Its texts show their `thought_end`.
+        """
+        chat = self.chat or any(as_messages(example.prompt) for example in examples)
+        if self.input_format.chat_args and not chat:
             raise ValueError("chat_args goes with chat")
         self.tokenizer.template.check_arguments(self.input_format.chat_args)
-        return self if chats == self.chat else dataclasses.replace(self, chat=True)
-
-    def showing(self, mark: str | None) -> Self:
-        """The same model, with the control tokens in `mark` written out in its texts."""
-        tokenizer = self.tokenizer.showing(mark or "")
-        is_same = tokenizer is self.tokenizer
-        return self if is_same else dataclasses.replace(self, tokenizer=tokenizer)
+        tokenizer = self.tokenizer.showing(examples[0].thought_end or "" if examples else "")
+        is_same = chat == self.chat and tokenizer is self.tokenizer
+        return self if is_same else dataclasses.replace(self, chat=chat, tokenizer=tokenizer)
 
     @property
     def settings(self) -> dict[str, Any]:

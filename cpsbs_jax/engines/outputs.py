@@ -1,34 +1,42 @@
-"""From a line's `Beams` to texts, and to a metric's values on them."""
+"""One example's results, whether an engine has just drawn them or they were saved."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from cpsbs_jax.engines.model import Model
-from cpsbs_jax.engines.options import DecodeOptions
-from cpsbs_jax.estimators.intervals.evidence import Evidence
+from cpsbs_jax.estimators.intervals.runs import WeightedRuns
 from cpsbs_jax.grading.metrics import as_numbers
-from cpsbs_jax.targets.stop import stop_at
-from cpsbs_jax.text.thoughts import COMMON_THOUGHT, Thought
-from cpsbs_jax.types import Beams, Strategy
+from cpsbs_jax.types import Beams, ErrorBars
 
 
+def tokens_of(beams: Beams) -> list[tuple[int, ...]]:
+    """Of each valid slot, run by run."""
+    rows, lengths = beams.tokens[beams.valid], beams.length[beams.valid].tolist()
+    return [tuple(row[:length].tolist()) for row, length in zip(rows, lengths, strict=True)]
+
+
+def table_of(valid: np.ndarray, items: Sequence, empty: object) -> np.ndarray:
+    """[runs, K, ...], with an item in each `valid` slot, run by run."""
+    item_shape = np.shape(items[0]) if len(items) else ()
+    table = np.full(valid.shape + item_shape, empty)
+    table[valid] = items
+    return table
+
+
+@dataclasses.dataclass(frozen=True)
 class Outputs:
-    """The results [runs, K] of one line, as NumPy arrays."""
+    beams: Beams  # [runs, K], in NumPy
+    tokens: list[tuple[int, ...]]  # of each valid slot, run by run
+    texts: list[str]  # likewise
+    hides_tokens: np.ndarray  # [runs]: whether a text lacks a token that came before its end
+    error_bars: ErrorBars
+    cut_rule: str | None  # "text", "wrong", or None if the limit was our own
 
-    def __init__(
-        self,
-        model: Model,
-        options: DecodeOptions,
-        beams: Beams,
-        strategy: Strategy,
-        thought: Thought = COMMON_THOUGHT,
-    ):
-        self._model, self._stops, self.beams = model, options.stops, beams
-        self._thought = thought  # in which the stop strings do not count
-        self.valid, self.error_bars = np.asarray(beams.valid), strategy.error_bars
-        self.cut_rule = options.cut  # "text", "wrong", or None if the limit was our own
+    @property
+    def valid(self) -> np.ndarray:
+        return np.asarray(self.beams.valid)
 
     @property
     def cut(self) -> np.ndarray:
@@ -45,54 +53,45 @@ class Outputs:
         return self.cut & (self.cut_rule is None)
 
     @property
-    def lost_mass(self) -> np.ndarray:
-        """Each run's weight on prefixes after which no token was possible."""
-        return np.asarray(self.beams.report.get("lost_mass", np.zeros(len(self.valid))), float)
-
-    @property
     def log_mass(self) -> np.ndarray:
-        """log p·φ of each slot. Through a server it can be an upper bound; see `evidence`."""
+        """log p·φ of each slot. Through a server it can be an upper bound; `runs` has the lower."""
         return np.asarray(self.beams.log_prob + self.beams.report.get("log_potential", 0), float)
 
+    def reported(self, name: str) -> np.ndarray | None:
+        """A figure of `Report`, if the runs have it."""
+        figure = self.beams.report.get(name)
+        return None if figure is None else np.asarray(figure, float)
+
     @functools.cached_property
-    def evidence(self) -> Evidence:
-        report, identity = self.beams.report, np.zeros(self.valid.shape, np.int64)
-        identity[self.valid] = list(map(hash, zip(self.tokens, self.texts, strict=True)))
-        log_mass = np.asarray(report.get("least_log_prob", self.log_mass), np.float64)
-        ceiling = np.asarray(report["log_ceiling"], float) if "log_ceiling" in report else None
-        log_weight = np.asarray(self.beams.log_weight, np.float64)
-        by_chance = np.asarray(report["by_chance"]) if "by_chance" in report else None
-        rank = np.zeros(self.valid.shape, np.int64)
+    def runs(self) -> WeightedRuns:
         in_order = sorted(range(len(self.tokens)), key=self.tokens.__getitem__)
-        rank[self.valid] = np.argsort(in_order)
-        return Evidence(log_mass, log_weight, identity, ceiling, rank, by_chance)
+        least = self.reported("least_log_prob")
+        runs = WeightedRuns(
+            log_prob=self.log_mass if least is None else least,
+            log_weight=np.asarray(self.beams.log_weight, float),
+            identity=self.table_of(list(map(hash, zip(self.tokens, self.texts, strict=True))), 0),
+            log_ceiling=self.reported("log_ceiling"),
+            rank=self.table_of(np.argsort(in_order).tolist(), 0),
+            by_chance=self.reported("by_chance"),
+            lost_mass=self.reported("lost_mass"),
+            error_bars=self.error_bars,
+        )
+        return runs.with_sure_weights() if self.error_bars is ErrorBars.ONLY_BOUNDS else runs
 
-    @functools.cached_property
-    def tokens(self) -> list[tuple[int, ...]]:
-        """Of each valid slot, run by run."""
-        lengths = self.beams.length[self.valid].tolist()
-        rows = self.beams.tokens[self.valid]
-        return [tuple(row[:length].tolist()) for row, length in zip(rows, lengths, strict=True)]
+    def as_certain(self) -> "Outputs":
+        """The output of greedy search, which at temperature 0 has all of the probability."""
+        certain = np.where(self.valid, 0.0, -np.inf)
+        beams = self.beams._replace(log_prob=certain, log_weight=certain, report={})  # type: ignore[arg-type]
+        return dataclasses.replace(self, beams=beams, error_bars=ErrorBars.FROM_DISTINCT_DRAWS)
 
-    @functools.cached_property
-    def texts(self) -> list[str]:
-        """Of each valid slot, run by run."""
-        whole = {y: self._model.text(y) for y in set(self.tokens)}
-        kept = {y: text[: stop_at(text, self._stops, self._thought)] for y, text in whole.items()}
-        return [kept[y] for y in self.tokens]
+    def table_of(self, items: Sequence, empty: object) -> np.ndarray:
+        return table_of(self.valid, items, empty)
 
-    @functools.cached_property
-    def hides_tokens(self) -> np.ndarray:
-        """For each run, whether a text lacks a token that was generated before its end."""
-        beams = self.beams
-        before_end = np.arange(beams.tokens.shape[-1]) < (beams.length - beams.finished)[..., None]
-        hidden = list(filter(self._model.tokenizer.hidden, np.unique(beams.tokens).tolist()))
-        return np.asarray((np.isin(beams.tokens, hidden) & before_end).any(axis=(1, 2)))
+    def slots_of(self, texts: Collection[str]) -> np.ndarray:
+        return self.table_of([text in texts for text in self.texts], False)
 
     def values(self, function: Callable[[list[str]], Sequence], complaint: str) -> np.ndarray:
         """Each text's value [runs, K, ...], or 0 if empty. `function` gets the distinct texts."""
         place = {text: i for i, text in enumerate(dict.fromkeys(self.texts))}
         distinct = as_numbers(function(list(place)), complaint)
-        table = np.zeros(self.valid.shape + distinct.shape[1:])
-        table[self.valid] = distinct[[place[text] for text in self.texts]]
-        return table
+        return self.table_of(distinct[[place[text] for text in self.texts]], 0.0)  # type: ignore[arg-type]

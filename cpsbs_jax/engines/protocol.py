@@ -3,46 +3,64 @@
 Nothing here asks for logits, batches or devices, so an engine need not hold the model itself.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from cpsbs_jax.data.example import Example
-from cpsbs_jax.engines.outputs import Outputs
-from cpsbs_jax.types import PyTree
+from cpsbs_jax.engines.keys import Seeds
+from cpsbs_jax.engines.options import Distribution, Resources
+from cpsbs_jax.search.steps import Rules
+from cpsbs_jax.types import Beams, PyTree, Strategy
+
+# A source as the model reads it: ids, or an audio clip. A blank source has the length 0.
+Encoded = Sized
+Pair = tuple[Encoded, list[int]]  # a source, and the ids of a target
 
 
 class Request(NamedTuple):
-    """Some runs on one example."""
+    """Some runs on one example, which has its `ids`."""
 
-    line: int
+    example: Example
     runs: int
     given: PyTree = None  # NumPy arrays [runs, ...], for a strategy that takes them
     first: int = 0  # the number of the first run, which fixes its key
 
 
-class Sampler(Protocol):
-    """One method, on a job's examples. Each example is sampled under its own target."""
+class Workload(NamedTuple):
+    """What an engine is made ready for. It refuses then what it cannot do, or cannot fit."""
 
-    def windows(self, skip: int) -> Iterator[Sequence[Example]]:
-        """The examples in groups to draw together, from the group that holds line skip + 1.
+    distribution: Distribution
+    resources: Resources
+    strategy: Strategy
+    examples: Sequence[Example]  # none that it is asked for later is longer than the longest
+    runs: int  # about so many of each
 
-        The groups do not depend on `skip`, so a resumed run rounds exactly as an unbroken one.
+
+class Capacity(NamedTuple):
+    """How much an engine is asked for at a time."""
+
+    examples: int = 64  # in one call. Their records are written together
+    runs: int = 1024  # of one example, in one call
+    runs_in_request: int = 1024
+
+
+class Engine(Protocol):
+    capacity: Capacity
+
+    def decode(
+        self, rules: Rules, requests: Sequence[Request], seeds: Seeds
+    ) -> Iterable[tuple[Request, Beams]]:
+        """Each request with its results [runs, K] in NumPy, in any order.
+
+        The keys are those of `keys_from`. The tokens may be narrower than the limit.
         """
-
-    def pieces(self, runs: int) -> list[range]:
-        """The numbers of one example's runs, in pieces whose results the memory holds."""
-
-    def draw(self, requests: Sequence[Request], stream: int = 0) -> dict[int, Outputs]:
-        """The results by line, for the lines that are not blank. Streams are independent."""
 
 
 class PairScorer(Protocol):
-    def score(self, members: Sequence[int]) -> dict[int, tuple[float, float]]:
-        """log p of the pairs with these indices: under the target, and under the model."""
+    def expect(self, pairs: Sequence[Pair]) -> None:
+        """Sizes the batches for these pairs, and refuses any that cannot fit."""
 
-
-def windows_of(examples: Sequence[Example], size: int, skip: int) -> Iterator[Sequence[Example]]:
-    """Those with work left after `skip` examples. They begin where an unbroken run's did."""
-    if skip < len(examples):
-        for start in range(skip - skip % size, len(examples), size):
-            yield examples[start : start + size]
+    def score(self, pairs: Sequence[Pair]) -> np.ndarray:
+        """log p [n, 2] of each target: under the distribution, and under the model."""

@@ -1,4 +1,4 @@
-"""The `Target` that options ask for, in one model's tokens."""
+"""The `Target` that a distribution's options ask for, in one model's tokens."""
 
 import json
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from cpsbs_jax.common.checked import listed
 from cpsbs_jax.common.plugins import import_function
 from cpsbs_jax.data.example import Form
 from cpsbs_jax.engines.model import Encoded, Model
-from cpsbs_jax.engines.options import DEFAULT_LIMIT, DecodeOptions, TargetOptions
+from cpsbs_jax.engines.options import Distribution
 from cpsbs_jax.targets import processors
 from cpsbs_jax.targets.constraints import patterns, potential, schema, tokens
 from cpsbs_jax.targets.constraints.constraint import Constraint
@@ -20,24 +20,24 @@ from cpsbs_jax.targets.target import Target
 from cpsbs_jax.text.thoughts import Thought
 
 
-def plain_target(options: TargetOptions, eos_ids: Sequence[int], vocabulary: int) -> Target:
+def plain_target(distribution: Distribution, eos_ids: Sequence[int], vocabulary: int) -> Target:
     """The processors, the temperature and the truncations."""
 
     def number(value: float | None) -> np.float32 | None:
         return None if value is None else np.float32(value)
 
     names = "temperature", "top_p", "min_p", "epsilon"
-    numbers: dict = {name: number(getattr(options, name)) for name in names}
+    numbers: dict = {name: number(getattr(distribution, name)) for name in names}
     steps: list[processors.Processor] = []
-    if options.repetition_penalty not in (None, 1):
-        steps.append(processors.RepetitionPenalty(options.repetition_penalty or 1))
-    if options.no_repeat_ngram_size:
-        steps.append(processors.NoRepeatNgram(options.no_repeat_ngram_size))
-    if options.min_new_tokens:
-        steps.append(processors.MinLength(options.min_new_tokens, tuple(eos_ids)))
-    limit = getattr(options, "max_new_tokens", DEFAULT_LIMIT)
-    steps += [_checked(each, vocabulary, limit) for each in listed(options.processors or ())]
-    return Target(top_k=options.top_k, processors=steps, **numbers)
+    if distribution.repetition_penalty not in (None, 1):
+        steps.append(processors.RepetitionPenalty(distribution.repetition_penalty or 1))
+    if distribution.no_repeat_ngram_size:
+        steps.append(processors.NoRepeatNgram(distribution.no_repeat_ngram_size))
+    if distribution.min_new_tokens:
+        steps.append(processors.MinLength(distribution.min_new_tokens, tuple(eos_ids)))
+    limit = distribution.max_new_tokens
+    steps += [_checked(each, vocabulary, limit) for each in listed(distribution.processors or ())]
+    return Target(top_k=distribution.top_k, processors=steps, **numbers)
 
 
 def _checked(
@@ -63,18 +63,17 @@ def contexts(model: Model, sources: Sequence[Encoded], size: int) -> np.ndarray:
     return table
 
 
-def context_size(model: Model, sources: Sequence[Encoded]) -> int:
-    """One size for all of these, and a power of two, so that few programs are compiled."""
-    longest = max(sources, key=len, default=[])
+def context_size(model: Model, longest: Encoded) -> int:
+    """Room for the context of any source up to this one: a power of two, so that few compile."""
     return max(16, 1 << len(model.before_output(longest) if longest else ()).bit_length())
 
 
-def free_target(model: Model, options: DecodeOptions) -> Target:
+def free_target(model: Model, distribution: Distribution) -> Target:
     """Those, and any potential."""
-    steps = options.max_new_tokens
-    return plain_target(options, model.eos_ids, model.vocabulary).replace(
-        cut_counts=options.cut != "wrong",
-        potential=options.potential and potential.checked(options.potential, steps),
+    steps = distribution.max_new_tokens
+    return plain_target(distribution, model.eos_ids, model.vocabulary).replace(
+        cut_counts=distribution.cut != "wrong",
+        potential=distribution.potential and potential.checked(distribution.potential, steps),
     )
 
 
@@ -107,17 +106,19 @@ def check_form(form: Form) -> None:
         raise ValueError(f"its schema is not JSON: {error}") from None
 
 
-def constraint_of(form: Form, thought: Thought, model: Model, options: DecodeOptions) -> Constraint:
+def constraint_of(
+    form: Form, thought: Thought, model: Model, distribution: Distribution
+) -> Constraint:
     if form.kind == "json_schema":
         automaton = schema.automaton(json.loads(str(form.value)))
     elif form.kind == "choices":
         automaton = patterns.of_choices(form.value, model.is_base)
     else:
         automaton = patterns.of_regex(cast(str, form.value))
-    stop_ids = _stop_ids(model, options.stops)
+    stop_ids = _stop_ids(model, distribution.stops)
     pieces = model.token_bytes
     first = pieces if model.first_space_counts else [p.removeprefix(b" ") for p in pieces]
     vocabulary = tokens.Vocabulary(pieces, first, model.eos_ids, stop_ids)
-    limit, cut_counts = options.max_new_tokens, options.cut != "wrong"
-    stops = StopReader(options.stops, thought)
+    limit, cut_counts = distribution.max_new_tokens, distribution.cut != "wrong"
+    stops = StopReader(distribution.stops, thought)
     return tokens.constraint(automaton, stops, vocabulary, limit, cut_counts)

@@ -21,12 +21,11 @@ class Graders:
         metrics: Mapping[str, str | Metric],
         options: GradingOptions,
         examples: Sequence[Example],
-        worst: float = 0.0,
     ):
         self._metrics, self.reader = metrics, AnswerReader(options)
         self.tokenize = options.tokenize or tokenizer_for(examples)
         self.functions = {
-            name: text_metric(metric, self.tokenize, options, self.reader, worst)
+            name: text_metric(metric, self.tokenize, options, self.reader)
             for name, metric in metrics.items()
         }
         self._users = {n: f for n, f in self.functions.items() if isinstance(f, UsersMetric)}

@@ -11,14 +11,11 @@ from sacrebleu.metrics import BLEU, CHRF
 from cpsbs_jax.common.plugins import import_function
 from cpsbs_jax.data.example import Example
 from cpsbs_jax.grading.answers import ANSWER_METRICS, AnswerReader
-from cpsbs_jax.grading.options import GradingOptions
+from cpsbs_jax.grading.options import GradingOptions, Metric
 from cpsbs_jax.grading.printing import prints_to_stderr
 from cpsbs_jax.grading.users_metric import UsersMetric
 from cpsbs_jax.text.scripts import bleu_tokenizer, composed, words
 
-# (text, references) -> a number or a vector. It also gets `source` and `row`, if it has such
-# parameters. If its first is `texts`, it gets all of an input's, and gives a value for each.
-Metric = Callable[..., object]
 # (texts, their example) -> a number for each text. A user's metric may give vectors instead, or
 # anything else, so its values go through `as_numbers`.
 BatchMetric = Callable[[list[str], Example], Sequence[float]]
@@ -88,7 +85,6 @@ def text_metric(
     tokenize: str = "13a",
     options: GradingOptions | None = None,
     reader: AnswerReader | None = None,
-    worst: float = 0.0,
 ) -> BatchMetric:
     """The function for a built-in name, for "module:function", or for a user's function."""
     options = options or GradingOptions(tokenize=tokenize)
@@ -105,7 +101,7 @@ def text_metric(
         function = import_function(metric) if isinstance(metric, str) else metric
     if not callable(function):
         raise ValueError(f"a metric is a name or a function, not a {type(function).__name__}")
-    return cast(BatchMetric, UsersMetric(function, metric_name(metric), options, worst))
+    return cast(BatchMetric, UsersMetric(function, metric_name(metric), options))
 
 
 def _sacrebleu(

@@ -1,21 +1,33 @@
 """The options that say how an output is judged."""
 
 import dataclasses
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 from cpsbs_jax.common.checked import Checked, option
 from cpsbs_jax.grading.normal_forms import Normalize
 
+# (text, references) -> a number or a vector. It also gets `source` and `row`, if it has such
+# parameters. If its first is `texts`, it gets all of an input's, and gives a value for each.
+Metric = Callable[..., object]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class MetricOptions(Checked):
+class GradingOptions(Checked):
+    title = "Grading"
+    metric: str | Metric | Sequence[str | Metric] | None = option(
+        None,
+        list,
+        "A list of bleu, chrf, wer, exact_match, contains, f1, entropy, length, kl, probability, "
+        "module:function. By default entropy, and bleu if there are references; "
+        "under a constraint, probability.",
+    )
+    metric_range: Sequence[float] | None = option(
+        None, list, "LOW,HIGH: what your own metric stays within, which gives bounds."
+    )
     tokenize: str | None = option(
         None, str, "sacrebleu's tokenizer for BLEU. By default, one that fits the script."
     )
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class GradingOptions(MetricOptions):
     extract: str | None = option(
         None, str, "A regex whose first group, at its last match, is an output's answer."
     )
@@ -31,3 +43,15 @@ class GradingOptions(MetricOptions):
     metric_timeout: float | None = option(
         None, float, "The seconds after which such a call is ended.", above=0, most=1e6
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.metric_range is None:
+            return
+        try:
+            low, high = map(float, self.metric_range)
+        except (TypeError, ValueError):
+            low = high = math.nan
+        if not -math.inf < low < high < math.inf:
+            raise ValueError(f"metric_range must be LOW,HIGH; got {self.metric_range!r}")
+        object.__setattr__(self, "metric_range", (low, high))

@@ -19,17 +19,11 @@ _FOREIGN_PARAMETERS = ("prompt", "prompts", "completions")
 class UsersMetric:
     """A `BatchMetric`. A text whose call timed out or crashed is in `ungraded`, by its line.
 
-    Such a text has no value, and `placeholder` stands in its place.
+    Such a text has no value, and zeros stand in its place.
     """
 
-    def __init__(
-        self,
-        function: Callable[..., object],
-        name: str,
-        options: GradingOptions,
-        placeholder: float,
-    ):
-        self._function, self._name, self._placeholder = function, name, placeholder
+    def __init__(self, function: Callable[..., object], name: str, options: GradingOptions):
+        self._function, self._name = function, name
         signature = inspect.signature(function)
         self._parameters = list(signature.parameters)
         self._takes_all = self._parameters[:1] == ["texts"]
@@ -68,7 +62,7 @@ class UsersMetric:
                 values.update(zip(batch, self._listed(reply.value, batch), strict=True))
         if values and self._workers:
             self._shape = np.array(next(iter(values.values())), dtype=object).shape
-        placeholder = np.full(self._shape, self._placeholder)
+        placeholder = np.zeros(self._shape)
         return [values.get(text, placeholder) for text in texts]
 
     def _check(self, signature: inspect.Signature) -> None:

@@ -5,13 +5,17 @@ import itertools
 
 import numpy as np
 
-from cpsbs_jax.estimators.intervals import evidence, pooling
+from cpsbs_jax.estimators.intervals import pooling
+from cpsbs_jax.estimators.intervals.finding import holding, inside
 from cpsbs_jax.estimators.intervals.pooling import Term, brackets_of, weighted
 from cpsbs_jax.grading.corpus_scores import CorpusScore, middle_95
 from cpsbs_jax.grading.metrics import SACREBLEU_METRICS
-from cpsbs_jax.records.figures import Name, limits_of, range_of, terms_of
-from cpsbs_jax.records.kinds import Answers, Decision, Estimate, as_figure
+from cpsbs_jax.records.kinds import Answers, Decision, Estimate, as_figure, as_pair
+from cpsbs_jax.records.terms import POOLED_WER, Name, is_unknown, limits_of, range_of, terms_of
 from cpsbs_jax.text.thoughts import after_thought
+
+# A figure is not settled while the two estimates that lie around it are further apart than this.
+_UNSETTLED = 0.1
 
 
 @dataclasses.dataclass
@@ -25,22 +29,38 @@ class _Lines:
     unbiased: bool = True
     unfinished: int = 0
     unfinished_mass: float = 0.0
+    unsettled: int = 0
+    shaped: Term | None = None  # one that shows the shape of the metric's value
 
     def add(self, record: Estimate | Answers, name: Name, term: Term) -> None:
-        if self.terms and term.estimate.shape != self.terms[0].estimate.shape:
-            raise ValueError(
-                f"line {record.line}: {name.metric} gave {term.estimate.size} numbers, "
-                f"and {self.terms[0].estimate.size} on earlier lines"
-            )
+        # A line on which every call timed out has one number, whatever the metric would give.
+        if not record.timed_out or term.estimate.ndim:
+            self.shaped = self.shaped or term
+            if term.estimate.shape != self.shaped.estimate.shape:
+                raise ValueError(
+                    f"line {record.line}: {name.metric} gave {term.estimate.size} numbers, "
+                    f"and {self.shaped.estimate.size} on earlier lines"
+                )
         self.terms.append(term)
         self.unbiased &= name.unbiased
         self.warnings |= dict.fromkeys(record.warnings)
         self.unfinished += record.unfinished
         self.unfinished_mass += record.unfinished_mass or 0
-        if isinstance(record, Estimate):
-            self.metric_range = record.metric_range
-        if isinstance(record, Estimate) and record.dropped_mass is not None:
+        if isinstance(record, Answers):
+            # What leaves `correct` itself in doubt, such as a cut, is beyond any budget.
+            is_for_budget = record.correct is not None and "bracket" not in record.correct
+            self.unsettled += is_for_budget and bool(np.ptp(term.bracket) > _UNSETTLED)
+            return
+        self.metric_range = record.metric_range
+        if record.dropped_mass is not None:
             self.dropped.append(record.dropped_mass)
+
+    def alike(self) -> list[Term]:
+        """The terms, all of one shape."""
+        shaped = self.shaped or self.terms[0]
+        return [
+            t if t.estimate.ndim == shaped.estimate.ndim else t.like(shaped) for t in self.terms
+        ]
 
 
 class Corpus:
@@ -49,8 +69,7 @@ class Corpus:
     def __init__(self) -> None:
         self._figures: dict[str | None, dict[tuple[str, str, str], _Lines]] = {None: {}}
         self._chosen: dict[str | None, list[Decision]] = {None: []}
-        # The lines that had no survivor, by group, and for `estimate` by method too.
-        self._unknown: dict[tuple[str | None, str], set[int | None]] = {}
+        self._unknown: list[Estimate | Answers] = []  # they count, and have no figure
 
     def add(self, record: object) -> None:
         if not isinstance(record, Estimate | Answers | Decision):
@@ -60,9 +79,8 @@ class Corpus:
             for group in groups if record.references else ():
                 self._chosen.setdefault(group, []).append(record)
             return
-        for group in groups if "no_survivor" in record.warnings else ():
-            method = record.method if isinstance(record, Estimate) else "answers"
-            self._unknown.setdefault((group, method), set()).add(record.line)
+        if is_unknown(record):
+            self._unknown.append(record)
         for (name, term), group in itertools.product(terms_of(record), groups):
             # One biased line makes the mean biased, and not a mean of its own.
             lines = self._figures.setdefault(group, {}).setdefault(name[:3], _Lines())
@@ -72,49 +90,59 @@ class Corpus:
     def means(self) -> list[Estimate]:
         means: list[Estimate] = []
         for group, figures in self._figures.items():
-            known = ((Name(*name, own.unbiased), own) for name, own in figures.items() if own.terms)
-            means += _never_falling([self._mean(name, own, group) for name, own in known])
+            known = ((name, lines) for name, lines in figures.items() if lines.terms)
+            means += _never_falling([self._mean(name, lines, group) for name, lines in known])
         for group, chosen in self._chosen.items():
-            for metric, own in scores_of(chosen).items():
-                wider = middle_95(own.resampled(), len(chosen))
-                name = Name("mbr", "corpus", metric, True)
-                more: dict = {"interval_over_inputs": wider, "signature": own.signature}
-                means.append(Estimate(None, *name, own.score, group=group, **more))
+            for metric, score in scores_of(chosen).items():
+                mean = Estimate(None, "mbr", "corpus", metric, True, score.score, group=group)
+                mean = dataclasses.replace(
+                    mean,
+                    unfinished=sum(decision.unfinished for decision in chosen),
+                    interval_over_inputs=middle_95(score.resampled(), len(chosen)),
+                    signature=score.signature,
+                )
+                means.append(mean)
         return means
 
-    def _mean(self, name: Name, lines: _Lines, group: str | None) -> Estimate:
-        mean = Estimate(None, *name, group=group, metric_range=lines.metric_range)
-        within, terms = range_of(name.metric, mean), lines.terms
-        unknown = len(self._unknown.get((group, name.method), ()))
-        if unknown and name.metric != "probability":  # which is known without a survivor
-            terms = terms + [Term.unknown(terms, within)] * unknown
-        terms, bounds = weighted(terms), None
-        bar = pooling.sampling_bar(terms, len(terms))
+    def _mean(self, name: tuple[str, str, str], lines: _Lines, group: str | None) -> Estimate:
+        mean = Estimate(None, *name, lines.unbiased, group=group, metric_range=lines.metric_range)
+        unknown = [r for r in self._unknown if group in (None, r.group) and _is_about(r, mean)]
+        causes = dict.fromkeys(code for record in unknown for code in record.warnings)
+        within, terms = range_of(mean.metric, mean), lines.alike()
+        # A call that timed out could have given anything, so no range is assumed for it.
+        reach = limits_of(mean) if "metric_timeout" in causes else within
+        terms = weighted(terms + [Term.unknown(terms, reach)] * len(unknown))
+        bar, bounds = pooling.sampling_bar(terms, len(terms)), None
         if all(term.bounds is not None for term in terms):
             low, high = np.array([term.bounds for term in terms], float).mean(axis=0)
             bounds = low, high
-        interval = bar.interval and evidence.inside(
-            bar.interval, bounds and evidence.holding(bounds, bar.estimate)
-        )
+        interval = bar.interval and inside(bar.interval, bounds and holding(bounds, bar.estimate))
         # Under a potential, which may exceed 1, a "probability" has no upper bound.
-        if name.metric == "probability" and bounds is not None and bounds[1] <= 1.001:
+        if mean.metric == "probability" and bounds is not None and bounds[1] <= 1.001:
             within = 0.0, 1.0
         wider = pooling.over_inputs(brackets_of(terms), interval, within)
-        interval, wider = (
-            own and evidence.inside(own, within or limits_of(mean)) for own in (interval, wider)
-        )
+        limits = within or limits_of(mean)
         return dataclasses.replace(
             mean,
+            unbiased=lines.unbiased and "metric_timeout" not in causes,
             estimate=as_figure(bar.estimate),
             std_error=as_figure(bar.std_error),
-            interval=as_figure(interval),
+            interval=as_pair(interval and inside(interval, limits)),
             dropped_mass=float(np.mean(lines.dropped)) if lines.dropped else None,
             unfinished=lines.unfinished,
             unfinished_mass=lines.unfinished_mass / len(terms) or None,
-            warnings=list(lines.warnings | dict.fromkeys(["no_survivor"] if unknown else [])),
-            bounds=as_figure(bounds),
-            interval_over_inputs=as_figure(wider),
+            warnings=list(lines.warnings | causes),
+            bounds=as_pair(bounds),
+            interval_over_inputs=as_pair(wider and inside(wider, limits)),
+            unsettled=lines.unsettled or None,
         )
+
+
+def _is_about(record: Estimate | Answers, mean: Estimate) -> bool:
+    if isinstance(record, Answers):
+        return mean.method == "answers"
+    metric = "wer" if mean.metric == POOLED_WER else mean.metric
+    return (record.method, record.estimator, record.metric) == (mean.method, mean.estimator, metric)
 
 
 def _never_falling(means: list[Estimate]) -> list[Estimate]:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from cpsbs_jax.records.figures import chances_of
 from cpsbs_jax.records.jsonl import fields_of
 from cpsbs_jax.records.kinds import Answers, Figure, Sample
+from cpsbs_jax.records.terms import chances_of
 
 Row = dict[str, Figure]
 # Too long for a cell.

@@ -137,10 +137,11 @@ def notes_of(records: object) -> dict[str, Any]:
 
 def refuse_unfinished(records: object) -> None:
     notes = notes_of(records)
-    if notes.get("complete") is False and isinstance(records, str | os.PathLike):
+    if notes.get("complete") is False:
+        name = records if isinstance(records, str | os.PathLike) else "these records"
         command = notes["settings"].get("command")
         raise ValueError(
-            f"the run that wrote {records} did not finish, so lines are missing; to finish it, "
+            f"the run that wrote {name} did not finish, so lines are missing; to finish it, "
             f"give the same `cpsbs {command}` command again"
         )
 

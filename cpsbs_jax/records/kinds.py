@@ -15,8 +15,19 @@ Figure = Any
 
 
 def as_figure(value: ArrayLike | None) -> Figure:
-    """Floats and lists, with None for NaN."""
-    return None if value is None else np.where(np.isnan(value), np.array(None), value).tolist()
+    """Floats and lists, with None for NaN and for an end that is not known."""
+    return None if value is None else np.where(np.isfinite(value), value, np.array(None)).tolist()
+
+
+def as_pair(ends: ArrayLike | None) -> list[Figure] | None:
+    """An interval as a figure; None if it has no end at all."""
+    return as_figure(ends) if ends is not None and np.isfinite(ends).any() else None
+
+
+def ends_of(pair: list[Figure]) -> np.ndarray:
+    """A stored pair as an array [2, ...], with ±inf for an end that is not known."""
+    low, high = np.array(pair, float)
+    return np.array([np.where(np.isnan(low), -np.inf, low), np.where(np.isnan(high), np.inf, high)])
 
 
 def added(default: Callable[[], object] = lambda: None) -> Any:
@@ -66,6 +77,7 @@ class Sample:
     in_thought: bool | None = added()  # the prompt opened a thought
     lost_mass: float | None = added()  # of prefixes after which no token was possible
     thought_end: str | None = added()  # the user's own mark
+    log_ceiling: float | None = added()  # under a constraint: a sure bound on its log-probability
 
     @property
     def best(self) -> str:
@@ -158,6 +170,7 @@ class Chance(TypedDict):
     # Where more than chance is in doubt: two estimates whose expectations lie around the truth.
     bracket: NotRequired[list[float]]
     bias: NotRequired[float]  # under a constraint: an estimate of it, which the interval allows for
+    runs: NotRequired[int]  # if the variance is from the spread between so many runs
 
 
 class Answer(TypedDict):

@@ -16,22 +16,26 @@ from types import ModuleType
 from cpsbs_jax.common import storage
 from cpsbs_jax.common.checked import listed
 from cpsbs_jax.engines.model import Model
-from cpsbs_jax.engines.options import CONSTRAINTS, DEFAULT_LIMIT, DecodeOptions
+from cpsbs_jax.engines.options import CONSTRAINTS, DEFAULT_LIMIT, Distribution, Resources
 from cpsbs_jax.grading.answers import ANSWER_METRICS
 from cpsbs_jax.grading.metrics import REFERENCE_METRICS
 from cpsbs_jax.models import checkpoint
 from cpsbs_jax.models.checkpoint import Checkpoint
 from cpsbs_jax.models.families import describe
 from cpsbs_jax.records.notes import Notes, StoredNotes
+from cpsbs_jax.strategies.options import MethodOptions
 from cpsbs_jax.text.scripts import composed, is_unspaced
 from cpsbs_jax.types import PyTree
 
 EDITION = 4
 # Runs on saved samples noted these, and did not use them.
 _UNUSED_WITH_SAMPLES = (
-    *(*DecodeOptions.names(), "budget", "repeats", "method"),
+    *(*Distribution.options(), *MethodOptions.options(), *Resources.options(), "budget", "repeats"),
     *("inclusion_runs", "target_error", "max_repeats", "features"),
 )
+_NEW_THOUGHT = r"<thinking>|\[THINK\]|<\|channel\|?>"  # the marks that 0.3 did not know
+_ANY_THOUGHT = f"<think>|{_NEW_THOUGHT}"
+_CONTROLLED = "(bleu|chrf|wer|entropy)"
 
 
 def _edition(stored: StoredNotes) -> int:
@@ -96,8 +100,10 @@ def unchecked(stored: StoredNotes, starts_again: bool) -> list[str]:
         names += ["input_sha256"]  # a shot that asks a row's own question is now left out
     if edition < 3 and starts_again:
         names += ["references_sha256", "tokenize"]
-    if edition < 4 and "choices_field" in table:  # options and their keys are read otherwise
-        names += ["input_sha256", "references_sha256", "own_choices_sha256"] * starts_again
+    if edition < 4 and starts_again:
+        names += ["features", "features_sha256"]
+    if edition < 4 and starts_again and "choices_field" in table:  # they are read otherwise
+        names += ["input_sha256", "references_sha256", "own_choices_sha256"]
     return names
 
 
@@ -110,23 +116,48 @@ def starts_again(stored: StoredNotes, notes: Notes, records: Path) -> bool:
 
 
 def _changed_in_0_4(stored: StoredNotes, notes: Notes, records: Path) -> bool:
-    settings = stored["settings"]
-    is_graded = settings.get("command") in ("estimate", "answers")
-    return bool(
-        settings.get("normalize") == "math"
-        or (is_graded and "choices_field" in stored.get("table", {}))
-        or _any_line(records, rb'"timed_out": [1-9]')
-        or (settings.get("command") == "estimate" and _our_limit_cut(settings, records))
+    settings, table = stored["settings"], stored.get("table", {})
+    command, drew = settings.get("command"), "k" in settings
+    has_pattern = any(settings.get(name) for name in ("regex", "choices", "json_schema"))
+    has_pattern |= bool(table.keys() & {"regex_field", "json_schema_field"})
+    is_drawn_otherwise = drew and (
+        (has_pattern and any(map(_writes_less_than_text, notes.models)))
+        or settings.get("backend") == "server"  # nothing showed that it was still the same
+        or any(map(_hid_a_thought, notes.models))
+        or (settings.get("stop") and _any_line(records, _ANY_THOUGHT))
+        or any(example.in_thought for example in notes.examples if settings.get("stop"))
+        or "choices_field" in table
     )
+    is_graded_otherwise = command in ("estimate", "answers") and (
+        settings.get("normalize") == "math"
+        or "choices_field" in table
+        or (notes.saved and (notes.saved.lacks_texts or notes.saved.any_text(_NEW_THOUGHT)))
+        or _any_line(records, _NEW_THOUGHT + '|"timed_out": [1-9]')
+        # A user's metric no longer has control variates, and one mean has one estimator.
+        or _any_line(records, f'"estimator": "controlled", "metric": "(?!{_CONTROLLED}")')
+        or settings.get("features")
+        or (command == "estimate" and _our_limit_cut(settings, records))
+    )
+    return bool(is_drawn_otherwise or is_graded_otherwise)
+
+
+def _writes_less_than_text(model: Model) -> bool:
+    """Whether a token shows nothing, or part of a character. A constraint used to rule it out."""
+    pieces = (piece for token, piece in enumerate(model.token_bytes) if token not in model.eos_ids)
+    return any(not piece or "\ufffd" in piece.decode(errors="replace") for piece in pieces)
+
+
+def _hid_a_thought(model: Model) -> bool:
+    return any(re.fullmatch(_NEW_THOUGHT, control) for control in model.tokenizer.pieces.controls)
 
 
 def _our_limit_cut(settings: StoredNotes, records: Path) -> bool:
     is_ours = settings.get("max_new_tokens", DEFAULT_LIMIT) == DEFAULT_LIMIT
-    return is_ours and not settings.get("cut") and _any_line(records, rb'"unfinished": [1-9]')
+    return is_ours and not settings.get("cut") and _any_line(records, '"unfinished": [1-9]')
 
 
-def _any_line(records: Path, pattern: bytes) -> bool:
-    return any(re.search(pattern, line) for line in storage.whole_lines(records))
+def _any_line(records: Path, pattern: str) -> bool:
+    return any(re.search(pattern.encode(), line) for line in storage.whole_lines(records))
 
 
 def _changed_in_0_3(stored: StoredNotes, notes: Notes, records: Path) -> bool:
@@ -167,7 +198,7 @@ def comparable(notes: Notes, stored: StoredNotes) -> StoredNotes:
         return settings
     # Earlier notes had fewer digests, and one that they lack cannot be checked.
     settings = {n: value for n, value in settings.items() if n in before or "sha256" not in n}
-    if edition < 3 and settings.get("cut") == "text":
+    if edition < (4 if "loss" in before else 3) and settings.get("cut") == "text":
         settings["cut"] = None  # that is how a cut output always counted
     if edition == 1 and isinstance(settings.get("stop"), list):
         settings["stop"] = settings["stop"][-1]  # the only one that 0.1 kept

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from cpsbs_jax.common import storage
-from cpsbs_jax.common.checked import Checked, listed
+from cpsbs_jax.common.checked import listed
+from cpsbs_jax.common.composed import Composed
 from cpsbs_jax.common.users_code import UsersCode
 from cpsbs_jax.data.example import Example, Source, have_references
 from cpsbs_jax.data.options import TableOptions
-from cpsbs_jax.engines.inputs import Inputs
-from cpsbs_jax.engines.model import Encoded, Model, Pair
+from cpsbs_jax.engines.model import Model
+from cpsbs_jax.engines.protocol import Encoded, Pair
 from cpsbs_jax.grading.metrics import SACREBLEU_METRICS, signature
 from cpsbs_jax.records import paths
 from cpsbs_jax.records.saved import Saved
@@ -25,10 +26,10 @@ StoredNotes = dict[str, Any]  # as JSON holds them
 _PACKAGES = ("cpsbs-jax", "jax", "jaxlib", "flax", "numpy", "sacrebleu", "tokenizers")
 # Options that may name the user's own code, and those that may name files.
 _CODE: tuple[str, ...] = ("metric", "utility", "method", "normalize", "same_answer")
-_CODE += ("future_cost", "potential", "features", "processors")
+_CODE += ("future_cost", "potential", "processors")
 _FILES = ("shots", "json_schema", "length_model")
 # These say where things are and how to work, and decide no record.
-_PLACES = ("output", "resume", "overwrite", "encoding", "samples", "pseudo_references", "workers")
+_PLACES = ("output", "overwrite", "encoding", "samples", "pseudo_references", "workers")
 
 
 class Notes:
@@ -40,6 +41,7 @@ class Notes:
         self.models: list[Model] = []
         self.code: dict[str, Sequence[object]] = {}  # the user's functions, by their option
         self.saved: Saved | None = None  # the samples that it reads
+        self.examples: Sequence[Example] = ()  # as its model has read them
         self.graded: Sequence[Example] = ()  # the examples, if they have references
         self.scored: list[tuple[Source, Pair]] = []  # each target, and its pair
 
@@ -53,7 +55,7 @@ class Notes:
         if code.digest:
             self.settings[f"{name}_sha256"], self.code[name] = code.digest, functions
 
-    def has_options(self, options: Checked, unused: Collection[str] = ()) -> None:
+    def has_options(self, options: Composed, unused: Collection[str] = ()) -> None:
         for name, value in options.values().items():
             if name in _FILES:
                 self.files += [own for own in listed(value) if isinstance(own, str | os.PathLike)]
@@ -61,18 +63,18 @@ class Notes:
                 self.has_code(name, listed(value))
             if name in _PLACES or name in unused:
                 continue
-            if name not in TableOptions.names():
+            if name not in TableOptions.options() or name == "thought_end":
                 self.settings[name] = _plain(schema.load(value) if name == "json_schema" else value)
             elif value is True or isinstance(value, str | list | tuple):
                 # The examples' digests cover its effect.
                 self.facts.setdefault("table", {})[name] = _plain(value)
 
-    def has_brief(self, options: Checked, inputs: Inputs | None) -> None:
+    def has_brief(self, options: Composed, model: Model | None) -> None:
         """For records that stay in memory: the model's name, and the options that were in force."""
-        used = options.names() if inputs else options.given
-        for name in (name for name in used if name not in _PLACES):
-            self.settings[name] = _plain(getattr(options, name))
-        self.settings |= inputs.model.loaded_with if inputs else {}
+        for name, value in options.values().items():
+            if name not in _PLACES and (model or name in options.given):
+                self.settings[name] = _plain(value)
+        self.settings |= model.loaded_with if model else {}
 
     def has_origin(self, files: Mapping[str, object], saved: Saved | None) -> None:
         """What the data are called, and how saved samples were drawn. A folder is left out."""
@@ -132,30 +134,16 @@ class Notes:
             folder = Path(model.input_format.audio_folder).resolve()
             self.facts["audio_folder"] = os.path.relpath(folder, self._folder)
 
-    def has_inputs(self, inputs: Inputs) -> None:
-        self.has_examples(inputs.examples)
-        self.has_model(inputs.model, inputs.encoded)
+    def has_inputs(self, model: Model, examples: Sequence[Example]) -> None:
+        self.examples = examples
+        self.has_examples(examples)
+        self.has_model(model, [example.ids for example in examples])
 
     def has_saved(self, saved: Saved | None, role: str = "samples", by_line: bool = False) -> None:
         self.settings[f"{role}_sha256"] = saved.digest(by_line) if saved else storage.digest([])
         self.saved = self.saved or saved
         if saved and saved.name:
             self.files += paths.with_notes(saved.name)
-
-    def has_graded(
-        self, origin: Inputs | Saved, options: Checked, drawing: Collection[str]
-    ) -> None:
-        """For a job that grades fresh or saved samples. The `drawing` options are for the first."""
-        if isinstance(origin, Inputs):
-            self.has_inputs(origin)
-            self.has_references(origin.examples)
-        else:
-            self.has_saved(origin)
-            self.has_examples(origin.table or [Example(1)])
-            self.has_references(origin.table)
-        self.has_options(options, unused=drawing if isinstance(origin, Saved) else ())
-        if "metric_sha256" in self.settings and "rows_sha256" in self.facts:
-            self.settings["rows_sha256"] = self.facts["rows_sha256"]  # the metric may read them
 
     def has_signatures(self, metrics: list, tokenize: str, examples: Sequence[Example]) -> None:
         """sacrebleu's account of its settings."""

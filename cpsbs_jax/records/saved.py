@@ -1,8 +1,10 @@
 """Saved samples, line by line, with the examples that they are for."""
 
 import dataclasses
+import functools
 import os
 import pickle
+import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -10,23 +12,24 @@ from typing import Any
 import numpy as np
 
 from cpsbs_jax.common import storage
-from cpsbs_jax.common.checked import option
+from cpsbs_jax.common.checked import Checked, option
 from cpsbs_jax.data.example import Example
-from cpsbs_jax.data.options import FileOptions
 from cpsbs_jax.data.pairing import first_mismatch
-from cpsbs_jax.engines.outputs import Outputs
+from cpsbs_jax.engines.outputs import Outputs, table_of
 from cpsbs_jax.estimators.weighted import weights_are_uneven
 from cpsbs_jax.records import plain_samples
 from cpsbs_jax.records.jsonl import Stored, digest_line, each_record, notes_of, refuse_unfinished
-from cpsbs_jax.records.kinds import Sample
+from cpsbs_jax.records.kinds import Hypothesis, Sample
 from cpsbs_jax.strategies import Trunks
-from cpsbs_jax.strategies.named import METHODS, SERVER_METHOD
+from cpsbs_jax.strategies.named import METHODS
+from cpsbs_jax.strategies.options import SERVER_METHOD
 from cpsbs_jax.text.thoughts import opens_thought
 from cpsbs_jax.types import Beams, ErrorBars, Strategy
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SavedOptions(FileOptions):
+class SavedOptions(Checked):
+    title = "The input"
     samples: Stored[Sample] | None = option(
         None, str, "In place of a model: a file from `cpsbs sample`, or JSON Lines with texts."
     )
@@ -111,6 +114,16 @@ class Saved:
         self.examples = [Example(row.line, id=row.id) for row in table]
 
     @property
+    def lacks_texts(self) -> bool:
+        """Whether it has plain samples with no texts."""
+        every = self._unpacked(range(len(self._packed)))
+        return any(run.method == plain_samples.METHOD and not run.hypotheses for run in every)
+
+    def any_text(self, pattern: str) -> bool:
+        every = self._unpacked(range(len(self._packed)))
+        return any(re.search(pattern, h.text) for run in every for h in run.hypotheses)
+
+    @property
     def typical(self) -> Sample:
         """One that shows the run's method and constraint."""
         lines = (line for line in map(self.of, self.examples) if not _is_blank(line))
@@ -120,7 +133,7 @@ class Saved:
         """A cut output counts as `cut` says, or else as the run that sampled it said."""
         for example in self.examples[skip:]:
             samples = self.of(example)
-            yield example, None if _is_blank(samples) else _SavedOutputs(samples, cut)
+            yield example, None if _is_blank(samples) else _outputs_of(samples, cut)
 
 
 def strategy_of(sample: Sample) -> Strategy:
@@ -130,6 +143,8 @@ def strategy_of(sample: Sample) -> Strategy:
 
 
 def _is_blank(samples: list[Sample]) -> bool:
+    if samples[0].method == plain_samples.METHOD:
+        return False  # one with no texts is for an input of which nothing is known
     return not any(sample.hypotheses or sample.constraint or sample.lost_mass for sample in samples)
 
 
@@ -181,50 +196,50 @@ def _check_one_run(samples: list[Sample], method: str) -> None:
         raise ValueError(f"line {line} has one run twice; repeats must be independent")
 
 
-class _SavedOutputs(Outputs):
+def _outputs_of(samples: Sequence[Sample], cut: str | None) -> Outputs:
     """One line's saved runs, as an engine would give them."""
+    drawn = [hypothesis for sample in samples for hypothesis in sample.hypotheses]
+    if any(h.log_weight is None for h in drawn):
+        raise ValueError(f"{samples[0].method} is a search, so its samples give no estimate")
+    counts = np.array([len(sample.hypotheses) for sample in samples])
+    valid = np.arange(max(counts.max(), 1)) < counts[:, None]
+    table = functools.partial(table_of, valid)
+    fields: dict[str, Any] = dict.fromkeys(Beams._fields)
+    fields |= {
+        "length": table([len(h.tokens) for h in drawn], 0),
+        "log_prob": table([h.log_prob for h in drawn], -np.inf),
+        "log_weight": table([h.log_weight for h in drawn], -np.inf),
+        "finished": table([h.finished for h in drawn], False),
+        "valid": valid,
+        "report": _report_of(samples, drawn, valid),
+    }
+    log_lost = np.log(np.maximum(fields["report"]["lost_mass"], np.finfo(float).tiny))
+    log_weights = np.column_stack([fields["log_weight"], log_lost])
+    is_unusable = drawn and not samples[0].constraint and weights_are_uneven(log_weights)
+    rules = (run.cut_rule for run in samples if not all(h.finished for h in run.hypotheses))
+    return Outputs(
+        Beams(**fields),
+        tokens=[tuple(h.tokens) for h in drawn],
+        texts=[h.text for h in drawn],
+        hides_tokens=np.array(["hidden_tokens" in sample.warnings for sample in samples]),
+        error_bars=ErrorBars.ONLY_BOUNDS if is_unusable else strategy_of(samples[0]).error_bars,
+        cut_rule=cut or next(rules, "text"),
+    )
 
-    def __init__(self, samples: Sequence[Sample], cut: str | None):
-        drawn = [h for sample in samples for h in sample.hypotheses]
-        if any(h.log_weight is None for h in drawn):
-            raise ValueError(f"{samples[0].method} is a search, so its samples give no estimate")
-        counts = np.array([len(sample.hypotheses) for sample in samples])
-        self.valid = np.arange(max(counts.max(), 1)) < counts[:, None]
-        self.tokens, self.texts = [tuple(h.tokens) for h in drawn], [h.text for h in drawn]
-        self.hides_tokens = np.array(["hidden_tokens" in sample.warnings for sample in samples])
-        self.error_bars = strategy_of(samples[0]).error_bars
-        rules = (run.cut_rule for run in samples if not all(h.finished for h in run.hypotheses))
-        self.cut_rule = cut or next(rules, "text")
 
-        def table(values: list, empty: float = -np.inf) -> Any:
-            filled = np.full(self.valid.shape, empty)
-            filled[self.valid] = values
-            return filled
-
-        report: dict[str, Any] = {}
-        if constraint := samples[0].constraint:
-            report["log_potential"] = table([h.log_potential or 0 for h in drawn], 0.0)
-            ceiling = np.inf if "potential" in constraint else 0.0
-            report["log_ceiling"] = np.full(len(samples), ceiling)
-        if samples[0].dropped_mass is not None:
-            report["dropped_mass"] = np.array([sample.dropped_mass for sample in samples], float)
-        report["lost_mass"] = np.array([sample.lost_mass or 0.0 for sample in samples])
-        if any(h.by_chance is not None for h in drawn):
-            report["by_chance"] = table([h.by_chance or 0 for h in drawn], 0.0)
-        if any(h.least_log_prob is not None for h in drawn):
-            lows = [h.log_prob if h.least_log_prob is None else h.least_log_prob for h in drawn]
-            report["least_log_prob"] = table(lows)
-        known = {
-            "length": table([len(h.tokens) for h in drawn], 0),
-            "log_prob": table([h.log_prob for h in drawn]),
-            "log_weight": table([h.log_weight for h in drawn]),
-            "finished": table([h.finished for h in drawn], False),
-        }
-        blank: dict[str, Any] = dict.fromkeys(Beams._fields)
-        blank.update(known, valid=self.valid, report=report)
-        self.beams = Beams(**blank)
-        log_lost = np.log(np.maximum(report["lost_mass"], np.finfo(float).tiny))
-        log_weights = np.column_stack([known["log_weight"], log_lost])
-        if not constraint and weights_are_uneven(log_weights):
-            self.evidence = self.evidence.with_sure_weights()
-            self.error_bars = ErrorBars.ONLY_BOUNDS
+def _report_of(
+    samples: Sequence[Sample], drawn: list[Hypothesis], valid: np.ndarray
+) -> dict[str, np.ndarray]:
+    report = {"lost_mass": np.array([sample.lost_mass or 0.0 for sample in samples])}
+    if constraint := samples[0].constraint:
+        report["log_potential"] = table_of(valid, [h.log_potential or 0 for h in drawn], 0.0)
+        unknown = np.inf if "potential" in constraint else 0.0
+        report["log_ceiling"] = np.array([sample.log_ceiling or unknown for sample in samples])
+    if samples[0].dropped_mass is not None:
+        report["dropped_mass"] = np.array([sample.dropped_mass for sample in samples], float)
+    if any(h.by_chance is not None for h in drawn):
+        report["by_chance"] = table_of(valid, [h.by_chance or 0 for h in drawn], 0.0)
+    if any(h.least_log_prob is not None for h in drawn):
+        lows = [h.log_prob if h.least_log_prob is None else h.least_log_prob for h in drawn]
+        report["least_log_prob"] = table_of(valid, lows, -np.inf)
+    return report

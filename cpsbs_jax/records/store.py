@@ -6,13 +6,12 @@ import dataclasses
 import itertools
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO
 
 from cpsbs_jax.common import storage
-from cpsbs_jax.common.checked import option
-from cpsbs_jax.data.options import FileOptions, TableOptions
+from cpsbs_jax.common.checked import Checked, option
 from cpsbs_jax.engines.model import Model
 from cpsbs_jax.records import migrations, paths
 from cpsbs_jax.records.jsonl import NOTES_FORMAT, Record, from_line, notes_of, to_json, to_line
@@ -21,34 +20,12 @@ from cpsbs_jax.records.resuming import place_for_old, require_same_work
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class OutputOptions(FileOptions):
+class OutputOptions(Checked):
+    title = "The output"
     output: paths.Name | None = option(
         None, str, "A JSON Lines file, or -; without it, a table is shown."
     )
-    resume: bool = option(False, bool, "Go on from what the output holds. That is the default.")
     overwrite: bool = option(False, bool, "Replace an output that holds something else.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.resume and self.overwrite:
-            raise ValueError("give --resume or --overwrite, not both")
-        if self.resume and not self.output:
-            raise ValueError("--resume needs --output")
-        if self.resume and paths.is_stream(str(self.output)):
-            raise ValueError(f"--resume needs a regular file as --output, not {self.output}")
-
-    @classmethod
-    def of(cls, given: Mapping[str, Any]) -> Self:
-        """A default that has changed since a stored run began keeps the value that it had."""
-        options = super().of(given)
-        kept = {} if options.overwrite else stored_notes(options).get("kept_defaults", {})
-        kept = {name: own for name, own in kept.items() if name in cls.names()}
-        return super().of(kept | dict(given)) if kept else options
-
-    @classmethod
-    def names_for_sampling(cls) -> set[str]:
-        """Of a class that has these options and those of sampling, the latter."""
-        return set(cls.names()) - {*OutputOptions.names(), *TableOptions.names(), "cut"}
 
 
 def stored_notes(options: OutputOptions) -> dict[str, Any]:

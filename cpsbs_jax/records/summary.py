@@ -14,7 +14,6 @@ from cpsbs_jax.records.by_input import (
     is_skipped,
     is_unfinished,
 )
-from cpsbs_jax.records.figures import MAJORITY_CORRECT, range_of
 from cpsbs_jax.records.kinds import (
     Answers,
     Comparison,
@@ -26,6 +25,7 @@ from cpsbs_jax.records.kinds import (
     Score,
 )
 from cpsbs_jax.records.notices import cut_count
+from cpsbs_jax.records.terms import MAJORITY_CORRECT, range_of
 from cpsbs_jax.records.words import ELSEWHERE, HERE, counted, number, percent, span
 
 TO_FINISH = "give the same command or call again to finish it"

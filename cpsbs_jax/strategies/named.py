@@ -2,15 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from cpsbs_jax import strategies
+from cpsbs_jax.common.checked import Option
 from cpsbs_jax.common.plugins import import_function
-from cpsbs_jax.strategies.options import MethodOptions
+from cpsbs_jax.strategies.options import DEFAULT_METHOD, SERVER_METHOD, Method, MethodOptions
 from cpsbs_jax.types import Strategy
-
-# A name, "module:Class", a subclass that is built with k, or a strategy with its own k.
-Method = str | type[Strategy] | Strategy
 
 METHODS: dict[str, type[Strategy]] = {
     "cpsbs": strategies.CPSBS,
@@ -25,21 +23,23 @@ METHODS: dict[str, type[Strategy]] = {
     "diverse_beam": strategies.DiverseBeam,
 }
 
-DEFAULT_METHOD, SERVER_METHOD = "pivotal", "trunks"
+ONE_METHOD = Option(DEFAULT_METHOD, str, f"One of {', '.join(METHODS)}, or module:Class.")
 
 # The method that takes each option. A length model is no field, as it comes with each request.
 _OWNERS = {"length_model": "beam"} | {
     field.name: method
     for method, kind in (METHODS | {"beam": strategies.ScoredBeam}).items()
     for field in dataclasses.fields(kind)
-    if field.name in MethodOptions.names() and field.name != "k"
+    if field.name in MethodOptions.options() and field.name != "k"
 }
 
 
-def default_method(options: MethodOptions) -> str:
-    """`pivotal`, unless an option of the paper's method is given."""
+def chosen_method(options: MethodOptions, default: str = DEFAULT_METHOD) -> Method:
+    """The one that was given, or that an option of the paper's method implies, or the default."""
+    if "method" in options.given:
+        return cast(Method, options.method)
     owners = (method for name, method in _OWNERS.items() if getattr(options, name) is not None)
-    return "cpsbs" if "cpsbs" in owners else DEFAULT_METHOD
+    return "cpsbs" if "cpsbs" in owners else default
 
 
 def method_name(method: Method) -> str:
@@ -61,37 +61,37 @@ def build_strategies(methods: Sequence[Method], options: MethodOptions) -> dict[
         name = method_name(method)
         if name in built and not any(method is m or method == m == name for m in methods[:number]):
             raise ValueError(f"two of the methods have the same name, {name}")
-        own = {option: value for option, value in given.items() if _OWNERS[option] == method}
-        built[name] = _build(method, options.k, own)
+        settings = {option: value for option, value in given.items() if _OWNERS[option] == method}
+        built[name] = _build(method, options.k, settings)
         if isinstance(method, Strategy) and "k" in options.given and options.k != method.k:
             raise ValueError(f"k is {options.k}, but this {name} has k = {method.k}")
     _refuse_unused(given, methods, built)
     return built
 
 
-def _build(method: Method, k: int, own: dict[str, Any]) -> Strategy:
+def _build(method: Method, k: int, settings: dict[str, Any]) -> Strategy:
     if not isinstance(method, str) or ":" in method:
-        return _users_own(method, k)
+        return _users_strategy(method, k)
     if method == SERVER_METHOD:
         return strategies.Trunks(k)
     if method not in METHODS:
         raise ValueError(f"there is no method {method!r}; choose from {', '.join(METHODS)}")
-    if method == "beam" and own:
-        own.pop("length_model", None)
-        if isinstance(own.get("future_cost"), str):
-            own["future_cost"] = import_function(own["future_cost"])
-        return strategies.ScoredBeam(k, **own)
-    if k % own.get("groups", 1):
-        raise ValueError(f"k = {k} does not divide into {own['groups']} groups")
-    return METHODS[method](1 if method == "greedy" else k, **own)
+    if method == "beam" and settings:
+        settings.pop("length_model", None)
+        if isinstance(settings.get("future_cost"), str):
+            settings["future_cost"] = import_function(settings["future_cost"])
+        return strategies.ScoredBeam(k, **settings)
+    if k % settings.get("groups", 1):
+        raise ValueError(f"k = {k} does not divide into {settings['groups']} groups")
+    return METHODS[method](1 if method == "greedy" else k, **settings)
 
 
-def _users_own(method: Method, k: int) -> Strategy:
-    found: object = import_function(method) if isinstance(method, str) else method
-    if isinstance(found, type) and issubclass(found, Strategy):
-        return found(k)
-    if isinstance(found, Strategy):
-        return found
+def _users_strategy(method: Method, k: int) -> Strategy:
+    given: object = import_function(method) if isinstance(method, str) else method
+    if isinstance(given, type) and issubclass(given, Strategy):
+        return given(k)
+    if isinstance(given, Strategy):
+        return given
     raise ValueError(f"a method is a name or a Strategy, and {method_name(method)} is neither")
 
 

@@ -7,10 +7,22 @@ from cpsbs_jax.common.checked import Checked, option
 from cpsbs_jax.cps.weights import MAX_K
 from cpsbs_jax.strategies.length_model import LengthModel
 from cpsbs_jax.strategies.scored_beam import FutureCost
+from cpsbs_jax.types import Strategy
+
+# A name, "module:Class", a subclass that is built with k, or a strategy with its own k.
+Method = str | type[Strategy] | Strategy
+DEFAULT_METHOD, SERVER_METHOD = "pivotal", "trunks"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MethodOptions(Checked):
+    title = "The method"
+    method: Method | Sequence[Method] = option(
+        DEFAULT_METHOD,
+        str,
+        "A name, or module:Class.",
+    )
+    seed: int = option(0, int, "With the line and the repeat, fixes a run.", 0, 2**32 - 1)
     k: int = option(10, int, "Sequences that a run returns; greedy returns one.", 1, MAX_K)
     weight_temperature: float | None = option(
         None, float, "cpsbs: anneal the weights; towards 0 it is beam search.", 1e-12, 1e6

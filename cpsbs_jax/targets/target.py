@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
@@ -113,6 +114,22 @@ class Target(struct.PyTreeNode):
             return jnp.zeros(jnp.broadcast_shapes(state.shape, token.shape), bool), state
         state = jnp.asarray(self.stop)[state, token]
         return state < 0, state
+
+    def allows(self, tokens: np.ndarray, eos_ids: Sequence[int], limit: int) -> bool:
+        """Whether a sequence ends at the last of these tokens [n] and no sooner, with φ > 0."""
+        state, ends = 0, False
+        for token in tokens:
+            if ends:
+                return False
+            state = 0 if self.stop is None else np.asarray(self.stop)[state, token]
+            ends = state < 0 or token in eos_ids
+        cut_counts = len(tokens) == limit and (self.cut_counts or not self.conditions)
+        if not (ends or cut_counts) or (self.constraint and not self.constraint.accepts(tokens)):
+            return False
+        if self.potential is None:
+            return True
+        padded = jnp.pad(jnp.asarray(tokens, jnp.int32), (0, limit - len(tokens)))
+        return bool(self.potential(padded, jnp.int32(len(tokens)), jnp.bool(True)) > -jnp.inf)
 
 
 @jax.custom_jvp

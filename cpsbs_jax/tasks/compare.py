@@ -16,9 +16,9 @@ from cpsbs_jax.grading.corpus_scores import middle_95
 from cpsbs_jax.grading.metrics import text_metric
 from cpsbs_jax.records import paths
 from cpsbs_jax.records.corpus import scores_of
-from cpsbs_jax.records.figures import Name, chances_of, range_of, terms_of
 from cpsbs_jax.records.jsonl import Stored, each_record, notes_of, refuse_unfinished, to_line
 from cpsbs_jax.records.kinds import Answers, Comparison, Decision, Estimate, as_figure
+from cpsbs_jax.records.terms import Name, chances_of, range_of, terms_of
 from cpsbs_jax.tasks.differences import Figure, described, names_of, span_of_gaps
 
 Graded: TypeAlias = Estimate | Answers | Decision

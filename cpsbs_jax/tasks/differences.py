@@ -12,8 +12,8 @@ from cpsbs_jax.estimators.intervals import pooling
 from cpsbs_jax.estimators.intervals.bounds import Range
 from cpsbs_jax.estimators.intervals.pooling import Term
 from cpsbs_jax.records import words
-from cpsbs_jax.records.figures import range_of
 from cpsbs_jax.records.kinds import Comparison, as_figure
+from cpsbs_jax.records.terms import range_of
 
 MOST_ROWS = 50
 

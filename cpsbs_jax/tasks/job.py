@@ -2,15 +2,16 @@
 
 import abc
 from collections.abc import Iterator, Mapping, Sequence
-from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import jax
 
+from cpsbs_jax.common.composed import Composed
 from cpsbs_jax.common.hardware import agreed
 from cpsbs_jax.data.example import Example
-from cpsbs_jax.engines.inputs import Inputs
 from cpsbs_jax.engines.loading import check_model
 from cpsbs_jax.engines.model import Model
+from cpsbs_jax.engines.system import System
 from cpsbs_jax.records import paths, store
 from cpsbs_jax.records.corpus import Corpus
 from cpsbs_jax.records.kinds import Answers, Estimate
@@ -18,27 +19,22 @@ from cpsbs_jax.records.notes import Notes
 from cpsbs_jax.records.notices import Notices
 from cpsbs_jax.records.saved import Saved
 from cpsbs_jax.records.store import OutputOptions
-from cpsbs_jax.tasks.spending.spender import Spender
 
 Record = TypeVar("Record")
+Options = TypeVar("Options", bound=Composed)
 _NO_WORK = "holds these results already, so nothing was run; give --overwrite to run them afresh"
 
 
 class Job(abc.ABC, Generic[Record]):
-    command: ClassVar[str]
+    command: str
     kind: type[Record]
-    options: OutputOptions
+    options: Composed
+    output: OutputOptions
     examples: Sequence[Example]
     records_per_input = 1
-    warnings: Sequence[str] = ()  # what is known before the run, from its inputs
-    inputs: Inputs | None = None  # if it decodes
+    warnings: Sequence[str] = ()  # what is known beforehand, from its inputs
+    system: System | None = None  # if it decodes
     saved: Saved | None = None  # if it reads samples
-    spender: Spender | None = None  # under `corpus_error`
-
-    @property
-    def model_rows(self) -> int:
-        """The tokens that have been decoded so far, in pilot runs too."""
-        return self.inputs.model_rows.total() if self.inputs else 0
 
     @abc.abstractmethod
     def records(self, skip: int = 0) -> Iterator[list[Record]]:
@@ -47,6 +43,23 @@ class Job(abc.ABC, Generic[Record]):
     @abc.abstractmethod
     def describe(self, notes: Notes) -> None:
         """Notes all that decides the records, so that only the same job can go on with them."""
+
+    @property
+    def model_rows(self) -> int:
+        """The tokens that have been decoded so far, in pilot runs too."""
+        return self.system.model_rows.total() if self.system else 0
+
+    @property
+    def progress(self) -> str:
+        """A few words to stand beside the progress bar."""
+        return ""
+
+    def take_up(self, record: Record) -> None:
+        """Learns of a record from an earlier try."""
+
+    def doubts_about(self, means: Sequence[Estimate]) -> list[str]:
+        """Warnings about the corpus means."""
+        return []
 
     def close(self) -> None:
         """Ends any processes that it started."""
@@ -76,18 +89,17 @@ def run(
 
     `files` has the names of the data, for the notes.
     """
-    notes, outputs = Notes(job.command, job.options.output), [job.options.output, text_output]
+    notes, outputs = Notes(job.command, job.output.output), [job.output.output, text_output]
     if any(outputs):
         job.describe(notes)
         paths.check_outputs(outputs, notes.files)
     else:
-        notes.has_brief(job.options, job.inputs)
+        notes.has_brief(job.options, job.system.model if job.system else None)
     notes.has_origin(files, job.saved)
     try:
         return _run(job, notes, listener)
     finally:
         job.close()
-        job.spender = None  # it refers back to the job, and that circle would keep the caches alive
 
 
 def _run(job: Job, notes: Notes, listener: Listener) -> Outcome:
@@ -95,20 +107,20 @@ def _run(job: Job, notes: Notes, listener: Listener) -> Outcome:
         for _ in job.records(int(agreed(0))):
             pass
         return Outcome([], [], {})
-    notices, corpus, per_input = Notices(), Corpus(), job.records_per_input
+    is_table = any(example.row for example in job.examples)
+    notices, corpus, per_input = Notices(is_table=is_table), Corpus(), job.records_per_input
     lines = [example.line for example in job.examples]
-    with store.opened(job.options, notes) as sink:
+    with store.opened(job.output, notes) as sink:
         written = 0
         for record in sink.kept(job.kind, lines, per_input):
             corpus.add(record)
             notices.add(record)
             listener.kept(record)
-            if job.spender:
-                job.spender.note(record)
+            job.take_up(record)
             written += 1
         done = written // per_input
         known = [*job.warnings, *sink.corrected(lines[done:])]
-        is_done = [f"{job.options.output} {_NO_WORK}"] if lines and done == len(lines) else []
+        is_done = [f"{job.output.output} {_NO_WORK}"] if lines and done == len(lines) else []
         listener.start(len(lines), done, known + is_done)
         for records in job.records(int(agreed(done))):
             for record in records:
@@ -118,7 +130,7 @@ def _run(job: Job, notes: Notes, listener: Listener) -> Outcome:
             written += len(records)
             listener.add(records, written // per_input)
         means = corpus.means()
-        warnings = notices.messages() + (job.spender.verdict(means) if job.spender else [])
+        warnings = notices.messages() + job.doubts_about(means)
         results: dict[str, object] = {"warnings": known + warnings}
         if job.kind in (Estimate, Answers) or means:
             results["corpus_means"] = means
@@ -126,11 +138,18 @@ def _run(job: Job, notes: Notes, listener: Listener) -> Outcome:
     return Outcome(means, warnings, notes.in_brief() | results | {"model_rows": job.model_rows})
 
 
-def as_begun(
-    model: Model | None, examples: Sequence[Example] | None, options: OutputOptions
-) -> tuple[Model, Sequence[Example]]:
-    """A job's model and examples. The model has the date on which a resumed run began."""
+def with_defaults_as_begun(options: Options, output: OutputOptions) -> Options:
+    """A default that has changed since a stored job began keeps the value that it had."""
+    kept = {} if output.overwrite else store.stored_notes(output).get("kept_defaults", {})
+    kept = {name: value for name, value in kept.items() if name in options.options()}
+    return options.of(kept | dict(options.given)) if kept else options
+
+
+def model_as_begun(
+    model: Model | None, examples: Sequence[Example] | None, output: OutputOptions
+) -> Model:
+    """The model for these examples, with the date on which a resumed job began."""
     checked = check_model(model)
     if examples is None or any(example.prompt is None for example in examples):
         raise ValueError("the sources are missing")
-    return store.dated(checked, store.stored_notes(options)), examples
+    return store.dated(checked, store.stored_notes(output)).for_examples(examples)

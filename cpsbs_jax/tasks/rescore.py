@@ -4,17 +4,19 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
-from cpsbs_jax.common.checked import option
-from cpsbs_jax.engines.dispatch import scorer_for
+from cpsbs_jax.common.composed import Composed, group
+from cpsbs_jax.data.options import FileOptions
 from cpsbs_jax.engines.input_warnings import InputWarnings
 from cpsbs_jax.engines.loading import check_model
-from cpsbs_jax.engines.model import Model, Pair
-from cpsbs_jax.engines.options import BatchOptions, TargetOptions
+from cpsbs_jax.engines.model import Model
+from cpsbs_jax.engines.options import Distribution, Resources
+from cpsbs_jax.engines.protocol import Pair
 from cpsbs_jax.records.kinds import Hypothesis, Rescored, Sample, together
 from cpsbs_jax.records.notes import Notes
 from cpsbs_jax.records.saved import Saved
 from cpsbs_jax.records.store import OutputOptions
 from cpsbs_jax.tasks.job import Job
+from cpsbs_jax.tasks.mbr import ChoiceOptions
 from cpsbs_jax.tasks.score import log_probs
 
 DIRECTIONS = ("forward", "reverse", "language")
@@ -56,8 +58,11 @@ class Scorer:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RescoreOptions(BatchOptions, OutputOptions):
-    top: int = option(1, int, "How many of the best candidates a record lists.", 1)
+class RescoreOptions(Composed):
+    files: FileOptions = group()
+    choice: ChoiceOptions = group(only=["top"])
+    resources: Resources = group()
+    output: OutputOptions = group()
 
 
 class Rescoring(Job[Rescored]):
@@ -69,16 +74,19 @@ class Rescoring(Job[Rescored]):
 
     def __init__(self, saved: Saved, scorers: Sequence[Scorer], options: RescoreOptions):
         self._saved, self._scorers, self.options = saved, scorers, options
-        self.saved = saved
+        self.saved, self.output = saved, options.output
         self.examples, self.warnings = saved.examples, list(saved.warnings)
         self._candidates = [_distinct(saved.of(example)) for example in self.examples]
-        sizes = TargetOptions(batch_size=options.batch_size, memory_gb=options.memory_gb)
-        paired = [(scorer.model, self._pairs(scorer)) for scorer in scorers]
-        self._work = [(scorer_for(model, pairs, sizes), pairs) for model, pairs in paired]
+        self._work = [
+            (scorer.model.scorer(Distribution(), options.resources), self._pairs(scorer))
+            for scorer in scorers
+        ]
+        for pair_scorer, pairs in self._work:
+            pair_scorer.expect(pairs)
 
     def describe(self, notes: Notes) -> None:
         models = [scorer.model for scorer in self._scorers]
-        notes.has_options(self.options, unused=["revision"])
+        notes.has_options(self.options)
         notes.has_saved(self._saved)
         for model in models:
             notes.reads_model(model)
@@ -100,7 +108,7 @@ class Rescoring(Job[Rescored]):
                 ranked.append({"text": text, "score": total, "parts": parts})
             ranked.sort(key=lambda entry: -entry["score"])
             best: dict = ranked[0] if ranked else {"text": "", "score": None}
-            top = ranked[: self.options.top]
+            top = ranked[: self.options.choice.top]
             yield [
                 Rescored(
                     example.line, best["text"], best["score"], top, example.id, example.text or None
@@ -112,11 +120,13 @@ class Rescoring(Job[Rescored]):
         for example, candidates in zip(self.examples, self._candidates, strict=True):
             samples = self._saved.of(example)
             line, source = samples[0].line, samples[0].source
-            own = scorer.direction == "forward" and source.strip() != ""
-            context = samples[0].messages if own and samples[0].messages else source
-            own = own and all(_spells(model, h, whole=False) for h in candidates.values())
+            is_as_drawn = scorer.direction == "forward" and source.strip() != ""
+            context = samples[0].messages if is_as_drawn and samples[0].messages else source
+            is_as_drawn = is_as_drawn and all(
+                _spells(model, h, whole=False) for h in candidates.values()
+            )
             for text, hypothesis in candidates.items():
-                if own and _spells(model, hypothesis, whole=True):
+                if is_as_drawn and _spells(model, hypothesis, whole=True):
                     # Text can hide a token, or be tokenised in another way than it was written.
                     ids = hypothesis.tokens
                     ids = (
@@ -130,7 +140,7 @@ class Rescoring(Job[Rescored]):
                     if context is not source:
                         pair = model.encode_pair(line, context, text, end_token=True)
                     scored = source if scorer.direction == "reverse" else text
-                    warnings.of_target(line, "", scored, pair[1])
+                    warnings.of_target(example.name, "", scored, pair[1])
                 model.check_ids(line, pair[1])
                 model.check_room(line, *map(len, pair))
                 pairs.append(pair)
@@ -140,11 +150,11 @@ class Rescoring(Job[Rescored]):
 
 def _distinct(samples: list[Sample]) -> dict[str, Hypothesis]:
     """Each text, with its most probable spelling."""
-    found: dict[str, Hypothesis] = {}
+    best: dict[str, Hypothesis] = {}
     for hypothesis in together(samples).eligible:
-        rival = found.get(hypothesis.text, hypothesis)
-        found[hypothesis.text] = max(rival, hypothesis, key=lambda h: h.model_log_prob or 0)
-    return found
+        rival = best.get(hypothesis.text, hypothesis)
+        best[hypothesis.text] = max(rival, hypothesis, key=lambda h: h.model_log_prob or 0)
+    return best
 
 
 def _spells(model: Model, hypothesis: Hypothesis, whole: bool) -> bool:

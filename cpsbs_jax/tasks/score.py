@@ -4,32 +4,41 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
-from cpsbs_jax.common.checked import option
+from cpsbs_jax.common.checked import Checked, option
+from cpsbs_jax.common.composed import Composed, group
 from cpsbs_jax.data.example import Example, Source
 from cpsbs_jax.data.options import TableOptions
-from cpsbs_jax.engines.dispatch import scorer_for
 from cpsbs_jax.engines.input_warnings import InputWarnings
-from cpsbs_jax.engines.model import Model, Pair
-from cpsbs_jax.engines.options import TargetOptions
-from cpsbs_jax.engines.protocol import PairScorer
+from cpsbs_jax.engines.model import Model
+from cpsbs_jax.engines.options import ABOVE_ZERO, CONSTRAINTS, ENDINGS, Distribution, Resources
+from cpsbs_jax.engines.protocol import Pair, PairScorer
 from cpsbs_jax.records.kinds import Score
 from cpsbs_jax.records.notes import Notes
 from cpsbs_jax.records.store import OutputOptions
-from cpsbs_jax.tasks.job import Job, as_begun
+from cpsbs_jax.tasks.job import Job, model_as_begun
 
 _WINDOW = 128
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ScoreOptions(TargetOptions, TableOptions, OutputOptions):
+class EndOptions(Checked):
+    title = Distribution.title
     end_token: bool = option(True, bool, "Count the end token after a target; or --noend_token.")
 
-    lacks = ("regex_field", "json_schema_field", "group_field")
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ScoreOptions(Composed):
+    table: TableOptions = group(
+        without=["regex_field", "json_schema_field", "group_field", "thought_end"]
+    )
+    distribution: Distribution = group(without=[*ENDINGS, *CONSTRAINTS], temperature=ABOVE_ZERO)
+    end: EndOptions = group()
+    resources: Resources = group()
+    output: OutputOptions = group()
 
 
 class Scoring(Job[Score]):
     command, kind = "score", Score
-    options: ScoreOptions
 
     def __init__(
         self,
@@ -38,18 +47,18 @@ class Scoring(Job[Score]):
         targets: Sequence[Source] | None,
         options: ScoreOptions,
     ):
-        if (targets is None) == (not options.references_field):
+        if (targets is None) == (not options.table.references_field):
             raise ValueError("give either targets or references_field")
-        model, self.examples = as_begun(model, examples, options)
-        sources = [example.prompt or "" for example in self.examples]
-        self._model, self.options = model.for_sources(sources), options
+        self.options, self.output, self.examples = options, options.output, examples or []
+        self._model = model_as_begun(model, examples, self.output)
         for each in (each for each in self.examples if targets is None and len(each.golds) > 1):
             count = len(each.golds)
             raise ValueError(f"row {each.line} has {count} references, and score takes one a row")
         self._targets = [each.target for each in self.examples] if targets is None else targets
-        encoded = encode_pairs(self._model, sources, self._targets, options.end_token)
+        encoded = encode_pairs(self._model, self.examples, self._targets, options.end.end_token)
         self._pairs, self.warnings = encoded
-        self._scorer = scorer_for(self._model, self._pairs, options)
+        self._scorer = self._model.scorer(options.distribution, options.resources)
+        self._scorer.expect(self._pairs)
 
     def describe(self, notes: Notes) -> None:
         notes.has_examples(self.examples)
@@ -58,38 +67,42 @@ class Scoring(Job[Score]):
         notes.has_targets(self._targets, self._pairs)
 
     def records(self, skip: int = 0) -> Iterator[list[Score]]:
-        found = log_probs(self._scorer, self._pairs, skip)
-        for example, pair, own in zip(self.examples[skip:], self._pairs[skip:], found, strict=True):
-            log_prob, model_log_prob = own or (None, None)
+        scores = log_probs(self._scorer, self._pairs, skip)
+        for example, both in zip(self.examples[skip:], scores, strict=True):
+            log_prob, model_log_prob = both or (None, None)
             source = self._model.source_text(example.question or "")
             text = self._model.source_text(self._targets[example.line - 1])
-            tokens, texts = pair[1] if own else [], (source or None, text or None)
+            tokens = self._pairs[example.line - 1][1] if both else []
+            texts = source or None, text or None
             yield [Score(example.line, tokens, log_prob, model_log_prob, example.id, *texts)]
 
 
 def log_probs(
     scorer: PairScorer, pairs: Sequence[Pair], skip: int = 0
-) -> Iterator[tuple[float, float] | None]:
+) -> Iterator[list[float] | None]:
     """Of each pair after the first `skip`, under the target and the model; None if it is blank."""
     for start in range(skip - skip % _WINDOW, len(pairs), _WINDOW):
         window = range(start, min(start + _WINDOW, len(pairs)))
-        scores = scorer.score([i for i in window if pairs[i][0]])
-        for i in range(max(start, skip), window.stop):
-            if i in scores and math.isnan(scores[i][1]):
-                raise FloatingPointError(f"line {i + 1}: the model gave NaN or infinite logits")
-            yield scores.get(i)
+        filled = [place for place in window if pairs[place][0]]
+        scores = dict(zip(filled, scorer.score([pairs[n] for n in filled]).tolist(), strict=True))
+        for place in range(max(start, skip), window.stop):
+            if place in scores and math.isnan(scores[place][1]):
+                raise FloatingPointError(f"line {place + 1}: the model gave NaN or infinite logits")
+            yield scores.get(place)
 
 
 def encode_pairs(
-    model: Model, sources: Sequence[Source], targets: Sequence[Source], end_token: bool = True
+    model: Model, examples: Sequence[Example], targets: Sequence[Source], end_token: bool = True
 ) -> tuple[list[Pair], list[str]]:
-    """Each source with its target, and warnings about them."""
-    if isinstance(targets, str) or len(sources) != len(targets):
-        raise ValueError(f"expected a list of {len(sources)} targets, one for each source")
+    """Each example's prompt with its target, and warnings about them."""
+    if isinstance(targets, str) or len(examples) != len(targets):
+        raise ValueError(f"expected a list of {len(examples)} targets, one for each source")
     pairs, warnings = [], InputWarnings(model)
-    for line, (source, target) in enumerate(zip(sources, targets, strict=True), 1):
-        pairs.append(model.encode_pair(line, source, target, end_token))
-        if pairs[-1][0]:
-            warnings.of_source(line, source, pairs[-1][0])
-            warnings.of_target(line, source, target, pairs[-1][1])
+    for example, target in zip(examples, targets, strict=True):
+        source = example.prompt or ""
+        source_ids, target_ids = model.encode_pair(example.line, source, target, end_token)
+        pairs.append((source_ids, target_ids))
+        if source_ids:
+            warnings.of_source(example.name, source, source_ids)
+            warnings.of_target(example.name, source, target, target_ids)
     return pairs, warnings.messages()

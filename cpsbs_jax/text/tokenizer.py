@@ -81,6 +81,15 @@ class Tokenizer:
         other._hidden_ids = self._hidden_ids - shown
         return other
 
+    def difference_from(self, other: "Tokenizer") -> str | None:
+        """The first token that the two spell otherwise, in words."""
+        both = self.pieces, other.pieces
+        for token in range(max(pieces.size for pieces in both)):
+            ours, theirs = (each.piece(token) if token < each.size else None for each in both)
+            if ours != theirs:
+                return f"token {token} is {ours!r} in one and {theirs!r} in the other"
+        return None
+
     def first_control(self, text: str) -> str | None:
         match = self._control.search(text)
         return match[0] if match else None

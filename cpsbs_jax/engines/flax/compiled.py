@@ -1,4 +1,4 @@
-"""The jitted programs that the host calls on a batch in flight. Each runs in every team."""
+"""The jitted programs that the host calls on a running batch. Each runs in every team."""
 
 import functools
 from typing import NamedTuple

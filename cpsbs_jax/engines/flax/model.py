@@ -13,9 +13,11 @@ import tokenizers
 
 from cpsbs_jax.common import storage
 from cpsbs_jax.data.example import Source
-from cpsbs_jax.engines import memory
 from cpsbs_jax.engines.flax.devices import Devices
+from cpsbs_jax.engines.flax.engine import FlaxEngine
+from cpsbs_jax.engines.flax.network import Network
 from cpsbs_jax.engines.flax.padding import pad, padded_length
+from cpsbs_jax.engines.flax.scorer import FlaxScorer
 from cpsbs_jax.engines.input_format import InputFormat, InputFormatKeywords
 from cpsbs_jax.engines.model import (
     Encoded,
@@ -23,17 +25,14 @@ from cpsbs_jax.engines.model import (
     check_shared_positions,
     check_source_positions,
 )
+from cpsbs_jax.engines.options import Distribution, Resources
+from cpsbs_jax.engines.protocol import Engine, PairScorer, Workload
 from cpsbs_jax.models.checkpoint import Checkpoint
-from cpsbs_jax.models.transformer import QUERY_BLOCK, Prompt, Transformer
-from cpsbs_jax.search.chunks import size_in_bytes
-from cpsbs_jax.search.lanes import Prefilled, prefill_shapes
+from cpsbs_jax.models.transformer import Prompt, Transformer
 from cpsbs_jax.text.lines import check_segment
 from cpsbs_jax.text.pieces import JsonPieces
 from cpsbs_jax.text.tokenizer import Tokenizer
 from cpsbs_jax.types import Decoder, HasCoverage, PyTree
-
-# Attention is assumed to have this many heads, in a decoder that is not ours.
-_UNKNOWN_HEADS = 16
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -48,9 +47,9 @@ class FlaxModel(Model):
 
     backend = "flax"
 
-    @property
-    def devices(self) -> Devices:
-        return self.sharded_over or Devices.of()
+    @functools.cached_property
+    def network(self) -> Network:
+        return Network(self.decoder, self.params, self.sharded_over or Devices.of())
 
     @property
     def shards(self) -> int:
@@ -64,7 +63,7 @@ class FlaxModel(Model):
     def vocabulary(self) -> int:
         if isinstance(self.decoder, Transformer):
             return self.decoder.vocabulary
-        return self.shapes(1, 1)[2].size
+        return self.network.shapes(1, 1)[2].size
 
     @property
     def continues_prompt(self) -> bool:
@@ -76,10 +75,11 @@ class FlaxModel(Model):
             raise ValueError(f"line {encoded.index([]) + 1} is blank")
         return pad(encoded, padded_length(max(map(len, encoded))))
 
-    @functools.cached_property
-    def placed_params(self) -> PyTree:
-        """The parameters in every team of devices."""
-        return self.devices.place_params(self.params)
+    def engine(self, workload: Workload) -> Engine:
+        return FlaxEngine(self.network, workload)
+
+    def scorer(self, distribution: Distribution, resources: Resources) -> PairScorer:
+        return FlaxScorer(self, self.network, distribution, resources)
 
     @property
     def fingerprint(self) -> str:
@@ -107,29 +107,9 @@ class FlaxModel(Model):
         return list(self._start_ids) or super().before_output(source)
 
     def check_coverage(self) -> None:
-        decoder, cache = self.decoder, self.shapes(1, 1)[1]
+        decoder, cache = self.decoder, self.network.shapes(1, 1)[1]
         if not isinstance(decoder, HasCoverage) or jax.eval_shape(decoder.coverage, cache) is None:
             raise ValueError("a coverage penalty needs a model with cross-attention")
-
-    def shapes(self, length: int, steps: int) -> Prefilled:
-        """Of (shared, cache, logits), for a source of this length."""
-        return prefill_shapes(self.decoder, self.params, pad([[]], padded_length(length)), steps)
-
-    @property
-    def score_bytes(self) -> float:
-        """What attention takes on one device, for each pair of a query and a key."""
-        if not isinstance(self.decoder, Transformer):
-            return 16 * _UNKNOWN_HEADS
-        return 16 * self.decoder.shape.heads / self.decoder.shape.head_groups
-
-    def attention_bytes(self, length: int) -> float:
-        """The attention scores of one input of this padded length."""
-        in_blocks = isinstance(self.decoder, Transformer) and length > 2 * QUERY_BLOCK
-        return self.score_bytes * length * (QUERY_BLOCK if in_blocks else length)
-
-    @property
-    def resident_bytes(self) -> float:
-        return memory.RUNTIME_BYTES + size_in_bytes(self.params) / self.shards
 
 
 def from_flax(

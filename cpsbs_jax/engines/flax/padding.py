@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cpsbs_jax.engines.model import Encoded
+from cpsbs_jax.engines.protocol import Encoded
 from cpsbs_jax.models.transformer import Prompt
 
 SHORTEST = 32

@@ -6,14 +6,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from jax import Array
 
 from cpsbs_jax.engines import memory
+from cpsbs_jax.engines.batched import refuse_server_settings
 from cpsbs_jax.engines.flax.devices import BY_TEAM, EVERYWHERE, Devices, collect
-from cpsbs_jax.engines.flax.model import FlaxModel
+from cpsbs_jax.engines.flax.network import Network
 from cpsbs_jax.engines.flax.padding import CHEAP, pad, padded_length
-from cpsbs_jax.engines.model import Pair
-from cpsbs_jax.engines.options import TargetOptions
+from cpsbs_jax.engines.model import Model
+from cpsbs_jax.engines.options import Distribution, Resources
+from cpsbs_jax.engines.protocol import Pair
 from cpsbs_jax.engines.target import contexts, plain_target
 from cpsbs_jax.search.chunks import size_in_bytes
 from cpsbs_jax.search.scoring import sequence_log_probs
@@ -32,54 +35,66 @@ class _Lengths(NamedTuple):
 
 
 class FlaxScorer:
-    def __init__(self, model: FlaxModel, pairs: Sequence[Pair], options: TargetOptions):
-        self._model, self._pairs, self._options = model, pairs, options
-        self._devices, allowed = model.devices, memory.limit(options.memory_gb)
-        for lengths in set(map(self._lengths, range(len(pairs)))):
-            in_team = self._batch(lengths) / self._devices.teams
-            needed = model.resident_bytes + in_team * self._pair_bytes(lengths)
-            memory.require(needed, allowed, f"scoring {max(lengths)} tokens", "lower batch_size")
-        target = plain_target(options, model.eos_ids, model.vocabulary)
+    def __init__(
+        self, model: Model, network: Network, distribution: Distribution, resources: Resources
+    ):
+        refuse_server_settings(resources)
+        self._model, self._network, self._resources = model, network, resources
+        self._devices, self._most_pairs = network.devices, 1
+        self._allowed = memory.limit(resources.memory_gb)
+        target = plain_target(distribution, model.eos_ids, model.vocabulary)
         self._reads_context = target.reads_context
-        self._common = model.placed_params, self._devices.place(target, EVERYWHERE)
+        self._common = network.placed_params, self._devices.place(target, EVERYWHERE)
 
-    def score(self, members: Sequence[int]) -> dict[int, tuple[float, float]]:
-        scores: dict[int, tuple[float, float]] = {}
-        for lengths in sorted(set(map(self._lengths, members))):
-            alike, size = [i for i in members if self._lengths(i) == lengths], self._batch(lengths)
-            for at in range(0, len(alike), size):
-                group = alike[at : at + size]
-                pairs = [self._pairs[i] for i in group + group[-1:] * (size - len(group))]
-                sides = list(map(pad, zip(*pairs, strict=True), lengths))
-                context = None
-                if self._reads_context:
-                    context = contexts(self._model, [pair[0] for pair in pairs], lengths.source)
-                batch = self._devices.place([*sides, context], BY_TEAM)
-                found = _log_probs(self._model.decoder, self._devices, self._common, batch)
-                own, model = collect(found)
-                scores |= {i: (float(own[n, 0]), float(model[n, 0])) for n, i in enumerate(group)}
+    def expect(self, pairs: Sequence[Pair]) -> None:
+        # It never shrinks, so a call like an earlier one compiles nothing.
+        self._most_pairs = max(self._most_pairs, len(pairs))
+        for lengths in set(map(self._lengths, pairs)):
+            in_team = self._batch(lengths) / self._devices.teams
+            needed = self._network.resident_bytes + in_team * self._pair_bytes(lengths)
+            what = f"scoring {max(lengths)} tokens"
+            memory.require(needed, self._allowed, what, "lower batch_size")
+
+    def score(self, pairs: Sequence[Pair]) -> np.ndarray:
+        self.expect(pairs)
+        scores, padded_to = np.zeros((len(pairs), 2)), list(map(self._lengths, pairs))
+        for lengths in sorted(set(padded_to)):
+            alike = [place for place, each in enumerate(padded_to) if each == lengths]
+            size = self._batch(lengths)
+            for group in (alike[start : start + size] for start in range(0, len(alike), size)):
+                batch = [pairs[place] for place in group + group[-1:] * (size - len(group))]
+                scores[group] = self._score_batch(batch, lengths)[: len(group)]
         return scores
 
-    def _lengths(self, i: int) -> _Lengths:
+    def _score_batch(self, pairs: list[Pair], lengths: _Lengths) -> np.ndarray:
+        sources, targets = zip(*pairs, strict=True)
+        context = contexts(self._model, sources, lengths.source) if self._reads_context else None
+        sides = pad(sources, lengths.source), pad(targets, lengths.target)
+        batch = self._devices.place([*sides, context], BY_TEAM)
+        return np.hstack(
+            collect(_log_probs(self._network.decoder, self._devices, self._common, batch))
+        )
+
+    def _lengths(self, pair: Pair) -> _Lengths:
         """Short sides share a length, which saves compiling. A long one keeps its own."""
-        if len(self._pairs) >= _MANY_PAIRS:
-            source, target = map(len, self._pairs[i])
+        if self._most_pairs >= _MANY_PAIRS:
+            source, target = map(len, pair)
             return _Lengths(padded_length(source, 16), padded_length(target, 8))
-        source, target = (padded_length(len(side)) for side in self._pairs[i])
+        source, target = (padded_length(len(side)) for side in pair)
         least = min(max(source, target), CHEAP)
         return _Lengths(max(source, least), max(target, least))
 
     def _pair_bytes(self, lengths: _Lengths) -> float:
-        model = self._model
-        keys = size_in_bytes(model.shapes(lengths.source, 1).shared) / model.shards
+        network = self._network
+        keys = size_in_bytes(network.shapes(lengths.source, 1).shared) / self._devices.shards
         # A target attends to the prompt and to itself.
-        scores = 2 * model.attention_bytes(max(lengths))
-        return keys + scores + 16 * lengths.target * model.vocabulary
+        scores = 2 * network.attention_bytes(max(lengths))
+        return keys + scores + 16 * lengths.target * self._model.vocabulary
 
     def _batch(self, lengths: _Lengths) -> int:
         teams = self._devices.teams
-        wanted = self._options.batch_size or teams * max(_TOKENS_PER_TEAM // max(lengths), 1)
-        return teams * math.ceil(min(wanted, _MOST_PAIRS, max(len(self._pairs), 1)) / teams)
+        wanted = self._resources.batch_size or teams * max(_TOKENS_PER_TEAM // max(lengths), 1)
+        return teams * math.ceil(min(wanted, _MOST_PAIRS, self._most_pairs) / teams)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

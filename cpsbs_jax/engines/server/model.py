@@ -1,18 +1,19 @@
 """A model in a server: our tokenizer, and what the server was found to be and to report."""
 
 import dataclasses
-import threading
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from cpsbs_jax.engines.input_format import InputFormat
 from cpsbs_jax.engines.model import Model
+from cpsbs_jax.engines.protocol import Engine, PairScorer, Workload
 from cpsbs_jax.engines.server import client, probes
 from cpsbs_jax.engines.server.client import Client, Json, Refused
-from cpsbs_jax.engines.server.dialects import DIALECTS, Dialect, Position, Query
+from cpsbs_jax.engines.server.connection import Connection
+from cpsbs_jax.engines.server.dialects import DIALECTS, Dialect
 from cpsbs_jax.engines.server.endpoint import Endpoint, Unreadable, other_tokens
-from cpsbs_jax.engines.server.listings import Reporting
+from cpsbs_jax.engines.server.engine import LetterScorer, ServerEngine
 from cpsbs_jax.models.checkpoint import Checkpoint
 from cpsbs_jax.text.tokenizer import Tokenizer
 
@@ -23,21 +24,17 @@ _OTHER_KIND = "does not answer as vLLM, SGLang or llama.cpp does"
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class ServerModel(Model):
-    endpoint: Endpoint = dataclasses.field(repr=False)
-    watch: probes.Watch = dataclasses.field(repr=False)
-    ends: tuple[int, ...]
-    context: int | None
-    concurrency: int
+    server: Connection = dataclasses.field(repr=False)
 
     backend, default_method, has_logits = "server", "trunks", False
 
     @property
     def eos_ids(self) -> tuple[int, ...]:
-        return self.ends
+        return self.server.eos_ids
 
     @property
     def vocabulary(self) -> int:
-        return len(self.endpoint.token_bytes)
+        return self.server.vocabulary
 
     @property
     def continues_prompt(self) -> bool:
@@ -46,42 +43,34 @@ class ServerModel(Model):
     @property
     def fingerprint(self) -> str:
         """A server does not show its weights, so this is only their name. See `probe`."""
-        return self.endpoint.served_as
+        return self.server.endpoint.served_as
 
     @property
     def probe(self) -> probes.Probe:
-        return self.watch.probe
+        return self.server.watch.probe
 
     def agrees_with(self, probe: probes.Probe | None) -> bool:
         if probe is None:
             return True
-        self.check_unchanged()  # it may have been loaded long ago
+        self.server.check_unchanged()  # it may have been loaded long ago
         return probes.agree(self.probe, probe)
 
-    @property
-    def reporting(self) -> Reporting:
-        return self.watch.reporting
-
     def check_positions(self, line: int, prompt: int, output: int) -> None:
-        if self.context and prompt + output > self.context:
+        context = self.server.context
+        if context and prompt + output > context:
             raise ValueError(
                 f"line {line} needs {prompt:,} tokens for its prompt and {output:,} for its output "
-                f"(see max_new_tokens), which exceeds the server's context size of {self.context:,}"
+                f"(see max_new_tokens), which exceeds the server's context size of {context:,}"
             )
 
     def check_coverage(self) -> None:
         raise ValueError("a server gives no attention, which a coverage penalty needs")
 
-    def ask(self, query: Query, given_up: threading.Event | None = None) -> list[Position]:
-        """One continuation. After an outage, the server must first prove to be the same."""
-        endpoint = self.endpoint._replace(given_up=given_up)
-        positions = endpoint.ask(query)
-        self.watch.check_after_outage(endpoint)
-        return positions
+    def engine(self, workload: Workload) -> Engine:
+        return ServerEngine(self.server, workload)
 
-    def check_unchanged(self) -> None:
-        """Refuses a server that has changed, as it can between requests with no failure."""
-        self.watch.check(self.endpoint)
+    def option_scorer(self, workload: Workload) -> PairScorer:
+        return LetterScorer(self.server, workload)
 
 
 def connect(
@@ -113,12 +102,9 @@ def connect(
     watch = probes.Watch(endpoint)
     server.patience = client.PATIENCE
     context = card.get("max_model_len") or card.get("meta", {}).get("n_ctx")
+    context = context and context - endpoint.dialect.context_margin
     return ServerModel(
-        endpoint=endpoint,
-        watch=watch,
-        ends=ends,
-        context=context and context - endpoint.dialect.context_margin,
-        concurrency=concurrency,
+        server=Connection(endpoint, watch, ends, context, concurrency),
         tokenizer=tokenizer,
         checkpoint=checkpoint,
         prefix=prefix,

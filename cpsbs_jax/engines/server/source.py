@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from cpsbs_jax.engines.server.connection import Connection
 from cpsbs_jax.engines.server.dialects import BAN, Position, Query
 from cpsbs_jax.engines.server.listings import LISTED, Listing, Reader, Sampling, Step
-from cpsbs_jax.engines.server.model import ServerModel
 from cpsbs_jax.engines.server.trunks import Ask, Tokens
 
 Map = Callable[[Callable[[Ask], list[Step]], Iterable[Ask]], Iterable[list[Step]]]
@@ -47,16 +47,16 @@ class ServerSource:
 
     def __init__(
         self,
-        model: ServerModel,
+        server: Connection,
         prompt: Sequence[int],
         sampling: Sampling,
         ending: Ending,
         in_flight: Map = map,
         given_up: threading.Event | None = None,
     ):
-        self._model, self._prompt, self._ending = model, prompt, ending
+        self._server, self._prompt, self._ending = server, prompt, ending
         self._in_flight, self._given_up = in_flight, given_up
-        self._reader = Reader(sampling, model.reporting, model.vocabulary)
+        self._reader = Reader(sampling, server.reporting, server.vocabulary)
         self.decoded: list[int] = []  # the tokens of each reply
 
     def has_ended(self, tokens: Tokens) -> bool:
@@ -139,7 +139,7 @@ class ServerSource:
         for seed in range(_MOST_TRIES):
             bias = {each: tilt * scale for each, tilt in tilts.items() if tilt}
             query = self._query(prefix, 1, sampling, seed)._replace(bias=bias, wanted=[token])
-            if self._model.endpoint.dialect.has_gaps:  # so that tilted tokens push no others out
+            if self._server.endpoint.dialect.has_gaps:  # so that tilted tokens push no others out
                 query = query._replace(listed=LISTED + len(tilts))
             drawn, chance, listing = self._ask(query)[0]
             known = {**listing, drawn: chance} if listing else {}
@@ -155,11 +155,11 @@ class ServerSource:
         return 0.0, known
 
     def _query(self, tokens: Tokens, limit: int, sampling: Sampling, seed: int) -> Query:
-        prompt, name = [*self._prompt, *tokens], self._model.endpoint.served_as
+        prompt, name = [*self._prompt, *tokens], self._server.endpoint.served_as
         return Query(name, prompt, limit, sampling, seed, LISTED, stop_ids=self._ending.eos_ids)
 
     def _ask(self, query: Query) -> list[Position]:
-        positions = self._model.ask(query, self._given_up)
+        positions = self._server.ask(query, self._given_up)
         self.decoded.append(len(positions))
         return positions
 

@@ -13,25 +13,18 @@ from transformers import GenerationConfig, GenerationMixin
 from transformers.generation.utils import ALL_CACHE_NAMES
 from transformers.utils import ModelOutput
 
+from cpsbs_jax.common.composed import Composed, group
 from cpsbs_jax.engines.keys import run_keys
-from cpsbs_jax.engines.options import CONSTRAINTS, DecodeOptions, TargetOptions
+from cpsbs_jax.engines.options import ABOVE_ZERO, CONSTRAINTS, Distribution, Resources
 from cpsbs_jax.engines.target import plain_target
 from cpsbs_jax.engines.torch.driver import drive
 from cpsbs_jax.engines.torch.prefixes import Arguments, Module, Prefixes, evaluating, select_rows
 from cpsbs_jax.search.steps import Rules, WithContext
-from cpsbs_jax.strategies.named import Method, build_strategy, default_method
+from cpsbs_jax.strategies.named import build_strategy, chosen_method
+from cpsbs_jax.strategies.options import MethodOptions
 from cpsbs_jax.types import Beams, Strategy
 
-_NOT_TAKEN = (
-    "stop",
-    "cut",
-    "length_model",
-    "coverage_penalty",
-    "batch_size",
-    "memory_gb",
-    "concurrency",
-    *CONSTRAINTS,
-)
+_NOT_TAKEN = ("stop", "cut", "length_model", "coverage_penalty", *Resources.options(), *CONSTRAINTS)
 # Settings of `generate` that we have too, by our names.
 _SHARED = {
     "temperature": "temperature",
@@ -71,11 +64,17 @@ class GenerateOutput(ModelOutput):
     )
 
 
-def decoding_method(method: Method | None, options: DecodeOptions) -> Callable[..., Any]:
-    for name in options.given.intersection(_NOT_TAKEN):
-        if getattr(options, name) is not None:
-            raise ValueError(f"custom_generate does not take {name}; see from_transformers")
-    strategy = build_strategy(method or default_method(options), options)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GenerateOptions(Composed):
+    distribution: Distribution = group(temperature=ABOVE_ZERO)
+    method: MethodOptions = group()
+    resources: Resources = group()
+
+
+def decoding_method(options: GenerateOptions) -> Callable[..., Any]:
+    for name in (name for name in _NOT_TAKEN if options.given.get(name) is not None):
+        raise ValueError(f"custom_generate does not take {name}; see from_transformers")
+    strategy = build_strategy(chosen_method(options.method), options.method)
 
     # transformers reads this signature, to see which arguments it is to pass.
     def generate(model: Module, input_ids: Tensor, **model_kwargs: Any) -> object:
@@ -85,14 +84,14 @@ def decoding_method(method: Method | None, options: DecodeOptions) -> Callable[.
 
 
 def _generate(
-    strategy: Strategy, options: DecodeOptions, module: Module, ids: Tensor, arguments: Arguments
+    strategy: Strategy, options: GenerateOptions, module: Module, ids: Tensor, arguments: Arguments
 ) -> Tensor | GenerateOutput:
     config = arguments.pop("generation_config")
     if module.config.model_type == "whisper":
         raise ValueError("Whisper's generate keeps one row for a clip; use from_transformers")
     asked = _asked_of_generate()
     _refuse_unapplied(asked, strategy, options)
-    wanted = _target_options(asked, options)
+    wanted = _target_options(asked, options.distribution)
     del arguments["logits_processor"], arguments["stopping_criteria"]  # the checkpoint's own
     ids, arguments = _one_row_each(config, ids, arguments)
     if (
@@ -102,13 +101,13 @@ def _generate(
     ):
         ids = torch.cat([ids, torch.full_like(ids, config.forced_bos_token_id)], dim=1)
     steps = (
-        options.max_new_tokens
+        options.distribution.max_new_tokens
         if "max_new_tokens" in options.given
         else config.max_length - ids.shape[1]
     )
     ends = () if config.eos_token_id is None else tuple(np.ravel(config.eos_token_id).tolist())
     # With no seed, each call draws afresh from PyTorch's generator, as `generate` itself does.
-    seed = options.seed if "seed" in options.given else int(torch.randint(2**31, ()))
+    seed = options.method.seed if "seed" in options.given else int(torch.randint(2**31, ()))
     keys = run_keys(np.uint32(seed), np.arange(1, len(ids) + 1), 1)
     with evaluating(module):
         rows = Prefixes(module, ids, arguments)
@@ -161,7 +160,7 @@ def _is_off(name: str, value: object) -> bool:
     return is_empty and not name.endswith("token_id")
 
 
-def _refuse_unapplied(asked: Arguments, strategy: Strategy, options: DecodeOptions) -> None:
+def _refuse_unapplied(asked: Arguments, strategy: Strategy, options: GenerateOptions) -> None:
     k = strategy.k
     for each in (*asked.get("logits_processor", ()), *asked.get("stopping_criteria", ())):
         raise ValueError(f"custom_generate does not apply {type(each).__name__}; leave it out")
@@ -171,7 +170,7 @@ def _refuse_unapplied(asked: Arguments, strategy: Strategy, options: DecodeOptio
     if strategy.weighted and not asked.get("do_sample", True):
         raise ValueError('do_sample is False, and this method samples; for a search, give "beam"')
     for name in asked.keys() & {"max_length", "max_new_tokens"}:
-        is_same = (name, asked[name]) == ("max_new_tokens", options.max_new_tokens)
+        is_same = (name, asked[name]) == ("max_new_tokens", options.distribution.max_new_tokens)
         if "max_new_tokens" in options.given and not is_same:
             raise ValueError(f"generate has {name}, and custom_generate its own max_new_tokens")
     for name in ("num_return_sequences", "num_beams"):
@@ -185,7 +184,7 @@ def _refuse_unapplied(asked: Arguments, strategy: Strategy, options: DecodeOptio
             raise ValueError(f"custom_generate reads the whole prompt itself; leave {name} out")
 
 
-def _target_options(asked: Arguments, options: DecodeOptions) -> TargetOptions:
+def _target_options(asked: Arguments, options: Distribution) -> Distribution:
     values = {ours: getattr(options, ours) for ours in (*_SHARED.values(), "processors")}
     for theirs, ours in _SHARED.items():
         if theirs in asked:
@@ -193,7 +192,8 @@ def _target_options(asked: Arguments, options: DecodeOptions) -> TargetOptions:
             if ours in options.given and value != values[ours]:
                 raise ValueError(f"{ours} is given to both generate and custom_generate")
             values[ours] = value
-    return TargetOptions.of(values)
+    ABOVE_ZERO.checked("temperature", values["temperature"])
+    return Distribution.of(values)
 
 
 def _one_row_each(

@@ -17,6 +17,7 @@ from cpsbs_jax.engines.input_format import InputFormat
 from cpsbs_jax.engines.model import INSTALL
 from cpsbs_jax.engines.torch import forced
 from cpsbs_jax.engines.torch.model import TorchModel
+from cpsbs_jax.engines.torch.network import Network
 from cpsbs_jax.engines.torch.pieces import wrap_tokenizer
 from cpsbs_jax.engines.torch.prefixes import Module
 from cpsbs_jax.models.checkpoint import ADAPTER, Checkpoint
@@ -120,13 +121,11 @@ def wrap(
     if module.config.model_type == "whisper":
         tokenizer.hide(token for text, token in vocabulary.items() if _TIMESTAMP.fullmatch(text))
     return TorchModel(
-        module=module,
+        network=Network(module, start, extractor),
         tokenizer=tokenizer,
         prefix=prefix,
         chat=chat,
         input_format=input_format,
-        start=start,
-        extractor=extractor,
     )
 
 

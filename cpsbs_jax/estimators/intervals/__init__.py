@@ -1,1 +1,1 @@
-"""How far an estimate may be from the truth."""
+"""How far an estimate may be from the truth. One input's interval begins in `mean.py`."""

@@ -3,6 +3,7 @@
 import numpy as np
 
 Range = tuple[float, float]
+Pair = tuple[np.ndarray, np.ndarray]  # a low end and a high one
 
 # Float32 logits leave a sequence's probability uncertain by up to about this share of it.
 SLACK = 1e-4
@@ -16,9 +17,7 @@ def found_mass(log_prob: np.ndarray, identity: np.ndarray) -> np.ndarray:
     return mass.reshape(log_prob.shape)
 
 
-def sure_bounds(
-    mass: np.ndarray, values: np.ndarray, within: Range
-) -> tuple[np.ndarray, np.ndarray]:
+def sure_bounds(mass: np.ndarray, values: np.ndarray, within: Range) -> Pair:
     """Σ p·f + (1 − m)·a ≤ E[f] ≤ Σ p·f + (1 − m)·b, for f within [a, b] and m = Σ p.
 
     Args:

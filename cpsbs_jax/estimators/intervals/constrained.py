@@ -6,14 +6,8 @@ from scipy import special
 from cpsbs_jax.estimators.intervals import single_run
 from cpsbs_jax.estimators.intervals.bounds import Range, found_mass
 from cpsbs_jax.estimators.intervals.error_bars import ROUNDING, ErrorBar
-from cpsbs_jax.estimators.intervals.evidence import (
-    Evidence,
-    Finding,
-    components,
-    finding_of,
-    holding,
-    inside,
-)
+from cpsbs_jax.estimators.intervals.finding import Finding, components, finding_of, holding, inside
+from cpsbs_jax.estimators.intervals.runs import WeightedRuns
 from cpsbs_jax.estimators.intervals.single_run import MISSED_DRAWS, NORMAL_QUANTILE, Draws, Spread
 
 # Draws that end with less than this share of what they may stand for say nothing of the error.
@@ -24,22 +18,22 @@ _EXACT = Spread(0.0, 0.0, 0.0)
 
 
 def given_constraint(
-    evidence: Evidence, values: np.ndarray, within: Range | None, plus_log_total: bool = False
+    sampled: WeightedRuns, values: np.ndarray, within: Range | None, plus_log_total: bool = False
 ) -> Finding:
     """E[f | constraint] as Σ weight·f / Σ weight over all runs, which is consistent and biased.
 
     Its variance and its bias are the jackknife's, over the runs. There must be a survivor.
     With `plus_log_total`, log Ẑ is added with its own error, which turns −log p into the entropy.
     """
-    share, runs = special.softmax(evidence.log_weight), len(evidence.log_weight)
-    values = values + evidence.log_mean_total if plus_log_total else values
+    share, runs = special.softmax(sampled.log_weight), len(sampled.log_weight)
+    values = values + sampled.log_mean_total if plus_log_total else values
     mean = np.tensordot(share, values, 2)
     pulls = np.einsum("rk,rk...->r...", share, values - mean)
     by_run = mean + runs * pulls
     if plus_log_total:
         by_run += runs * share.sum(axis=1) - 1
-    bounds = evidence.bounds(values, within)
-    if runs < 2 and evidence.is_whole:
+    bounds = sampled.bounds(values, within)
+    if runs < 2 and sampled.is_whole:
         return finding_of(by_run, [_EXACT] * mean.size, bounds, within)
     if runs < 2:
         return Finding(ErrorBar(mean, None, None), by_run, bounds)
@@ -49,18 +43,18 @@ def given_constraint(
     stretch = (1 - 1 / runs) / others
     shifts = -np.tensordot(1 / others, pulls, 1) - plus_log_total * np.log(stretch).sum()
     bias = (runs - 1) / runs * shifts
-    draws, overlooked, spreads = _relative_draws(evidence), _overlooked(evidence), []
+    draws, overlooked, spreads = _relative_draws(sampled), _overlooked(sampled), []
     each_one = components(values), by_run.reshape(runs, -1).T, np.ravel(bias)
-    for own, run_values, own_bias in zip(*each_one, strict=True):
-        seen, centre = own[share > 0], run_values.mean()
+    for component, run_values, its_bias in zip(*each_one, strict=True):
+        seen, centre = component[share > 0], run_values.mean()
         agree = single_run.all_agree(seen) and not plus_log_total
         variance = 0.0 if agree else (stretch * (run_values - centre)).var(ddof=1) / runs
         reach = np.full(2, special.stdtrit(runs - 1, 0.975) * np.sqrt(variance))
         if draws.drawn.any():
-            reach = np.maximum(reach, _by_the_draws(draws, own, within))
+            reach = np.maximum(reach, _by_the_draws(draws, component, within))
         low, high = within or single_run.assumed_range(seen)
         shift = overlooked / (1 + overlooked) * np.array([centre - low, high - centre])
-        below, above = np.maximum(reach, shift) + np.maximum([own_bias, -own_bias], 0)
+        below, above = np.maximum(reach, shift) + np.maximum([its_bias, -its_bias], 0)
         spreads.append(Spread(variance, below, above, agree))
     return finding_of(by_run, spreads, bounds, within)._replace(bias=bias)
 
@@ -80,18 +74,18 @@ def _by_the_draws(draws: Draws, values: np.ndarray, within: Range | None) -> np.
     )
 
 
-def of_constraint(evidence: Evidence) -> Finding:
+def of_constraint(sampled: WeightedRuns) -> Finding:
     """The constraint's probability, as the mean over runs of Σ weight.
 
     Rare large weights skew it to the right, so the interval reaches up on a logarithmic scale: by
     Student's factor, by the weight of the draws that may have been missed, and by the skew.
     """
-    by_run = np.exp(evidence.log_weight).sum(axis=1)
+    by_run = np.exp(sampled.log_weight).sum(axis=1)
     runs, mean = len(by_run), by_run.mean()
-    found = found_mass(evidence.log_prob, evidence.identity).sum()
-    ceiling = max(np.exp(evidence.log_total), found, np.finfo(float).tiny)
+    found = found_mass(sampled.log_prob, sampled.identity).sum()
+    ceiling = max(np.exp(sampled.log_total), found, np.finfo(float).tiny)
     bounds = np.asarray(found), np.asarray(ceiling)
-    if runs < 2 and evidence.is_whole:
+    if runs < 2 and sampled.is_whole:
         return finding_of(by_run, [_EXACT], bounds, None)
     if runs < 2:
         return Finding(ErrorBar(mean, None, None), by_run, bounds)
@@ -100,8 +94,8 @@ def of_constraint(evidence: Evidence) -> Finding:
     # Relative to the mean, as the square of a tiny probability would underflow.
     relative = (by_run / mean).std(ddof=1) / np.sqrt(runs)
     reach = special.stdtrit(runs - 1, 0.975) * relative + ROUNDING * (1 - np.log(mean))
-    missed = _MISSED_IN_TOTAL * _relative_draws(evidence).typical_weight
-    factor = max(np.exp(np.hypot(reach, missed) + relative**2), 1 + _overlooked(evidence))
+    missed = _MISSED_IN_TOTAL * _relative_draws(sampled).typical_weight
+    factor = max(np.exp(np.hypot(reach, missed) + relative**2), 1 + _overlooked(sampled))
     interval = np.asarray(mean * (1 - reach)), np.asarray(mean * factor)
     if relative <= ROUNDING and not missed:
         interval = bounds  # runs that kept the same sequences are no proof that none is missing
@@ -110,24 +104,24 @@ def of_constraint(evidence: Evidence) -> Finding:
     return Finding(bar, by_run, bounds)
 
 
-def _relative_draws(evidence: Evidence) -> Draws:
+def _relative_draws(sampled: WeightedRuns) -> Draws:
     """With weights over Ẑ."""
-    log_mean = evidence.log_mean_total
-    if evidence.is_distinct:
-        return Draws.of(evidence.log_prob - log_mean, evidence.log_weight - log_mean, evidence.rank)
-    return Draws(*np.exp([evidence.log_weight - log_mean] * 2))
+    log_mean = sampled.log_mean_total
+    if sampled.is_distinct:
+        return Draws.of(sampled.log_prob - log_mean, sampled.log_weight - log_mean, sampled.rank)
+    return Draws(*np.exp([sampled.log_weight - log_mean] * 2))
 
 
-def _overlooked(evidence: Evidence) -> float:
+def _overlooked(sampled: WeightedRuns) -> float:
     """Over Ẑ: what may have been missed if the draws all but died out, and otherwise 0.
 
     Then the runs agree only because they keep the same likely sequences. n draws from the dropped
     mass can all miss a few n-ths of it. For a rare constraint that is far above Ẑ and says nothing,
     so it counts up to Ẑ.
     """
-    if evidence.log_total == np.inf:
+    if sampled.log_total == np.inf:
         return 0.0
-    draws, dropped = _relative_draws(evidence), max(1 - evidence.found.sum(), ROUNDING)
-    log_missed = np.log(MISSED_DRAWS / draws.weight.size * dropped) + evidence.log_total
-    missed = float(np.exp(min(log_missed - evidence.log_mean_total, 0)))
+    draws, dropped = _relative_draws(sampled), max(1 - sampled.sure_mass.sum(), ROUNDING)
+    log_missed = np.log(MISSED_DRAWS / draws.weight.size * dropped) + sampled.log_total
+    missed = float(np.exp(min(log_missed - sampled.log_mean_total, 0)))
     return missed if draws.unseen_mass < _DIED_OUT * missed else 0.0

@@ -62,27 +62,11 @@ def varies(values: np.ndarray) -> np.ndarray:
     return np.ptp(values, axis=0) > ROUNDING * np.abs(values).max(axis=0)
 
 
-def has_spread(values: np.ndarray) -> bool:
-    """Whether every component varies."""
-    return bool(varies(values).all())
-
-
 def _only(
     known: np.ndarray, interval: tuple[np.ndarray, np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray] | None:
     low, high = np.where(known, interval, np.nan)
     return (low, high) if known.any() else None
-
-
-def repeats_needed(pilot: np.ndarray, half_width: float, budget: int) -> int:
-    """The repeats, from the pilot's number up to `budget`, that give an interval of ±half_width.
-
-    The variance is taken at its upper 90% bound, as the pilot [repeats, ...] is small.
-    """
-    freedom = len(pilot) - 1
-    variance = pilot.var(axis=0, ddof=1).max() * freedom / special.chdtri(freedom, 0.9)
-    needed = special.stdtrit(freedom, 0.975) ** 2 * variance / half_width / half_width
-    return int(min(max(np.ceil(needed), len(pilot)), budget))
 
 
 def _interval(

@@ -7,11 +7,9 @@ import numpy as np
 from scipy import special
 
 from cpsbs_jax.estimators.intervals import single_run
-from cpsbs_jax.estimators.intervals.bounds import Range
+from cpsbs_jax.estimators.intervals.bounds import Pair, Range
 from cpsbs_jax.estimators.intervals.error_bars import ErrorBar
 from cpsbs_jax.estimators.intervals.single_run import NORMAL_QUANTILE, Draws
-
-Interval = tuple[np.ndarray, np.ndarray]
 
 
 class Term(NamedTuple):
@@ -23,7 +21,7 @@ class Term(NamedTuple):
     # By how much the square of each side of its interval exceeds what the variance accounts for.
     excess: np.ndarray  # [2, ...]
     bracket: np.ndarray  # [2, ...]: their expectations lie below and above the truth
-    bounds: list | None = None  # they always hold
+    bounds: np.ndarray | None = None  # they always hold
     weight: float = 1.0  # in the mean
     bias: np.ndarray | float = 0.0  # an estimate of it, which is only good in a sum
     by_run: np.ndarray | None = None  # [R, ...], if the variance is that of their mean
@@ -35,8 +33,18 @@ class Term(NamedTuple):
         weights = [term.weight for term in others]
         mean = np.average(estimates, axis=0, weights=weights if any(weights) else None)
         ends = np.array([end + 0 * mean for end in within or single_run.assumed_range(estimates)])
-        bounds = ends.tolist() if within else None
-        return cls(mean, 0 * mean, np.inf, 0 * ends, ends, bounds, float(np.mean(weights)))
+        bounds = ends if within else None
+        return cls(
+            mean, 0 * mean, np.inf, np.zeros_like(ends), ends, bounds, float(np.mean(weights))
+        )
+
+    def like(self, other: "Term") -> "Term":
+        """A term of one number, repeated for each component of the `other`'s vector."""
+        zero = 0 * other.estimate
+        estimate, variance = self.estimate + zero, self.variance + zero
+        excess, bracket = (np.add.outer(pair, zero) for pair in (self.excess, self.bracket))
+        bounds = None if self.bounds is None else np.add.outer(self.bounds, zero)
+        return Term(estimate, variance, self.freedom, excess, bracket, bounds, self.weight)
 
     def __neg__(self) -> "Term":
         return self._replace(
@@ -96,9 +104,10 @@ def difference_bar(ours: Sequence[Term], theirs: Sequence[Term], shares_keys: bo
 
 def _paired(one: Term, other: Term) -> Term:
     variance = (np.sqrt(one.variance) + np.sqrt(other.variance)) ** 2
+    freedom = min(one.freedom, other.freedom)
     if one.by_run is not None and other.by_run is not None and len(one.by_run) == len(other.by_run):
         variance = (one.by_run - other.by_run).var(axis=0, ddof=1) / len(one.by_run)
-    freedom = min(one.freedom, other.freedom)
+        freedom = len(one.by_run) - 1
     return one._replace(estimate=one.estimate - other.estimate, variance=variance, freedom=freedom)
 
 
@@ -126,9 +135,7 @@ def _bar(terms: Sequence[Term], inputs: int, variance: np.ndarray, reach: np.nda
     return ErrorBar(mean, error / inputs, interval)
 
 
-def over_inputs(
-    brackets: np.ndarray, own: Interval | None, within: Range | None
-) -> Interval | None:
+def over_inputs(brackets: np.ndarray, own: Pair | None, within: Range | None) -> Pair | None:
     """The interval for the mean on other inputs like these, from their brackets [inputs, 2, ...].
 
     Their spread holds the sampling error too. It is never narrower than `own`, on these inputs.
@@ -139,6 +146,8 @@ def over_inputs(
     draws = Draws(*np.full((2, 1, count), 1 / count))
 
     def end(values: np.ndarray, side: int) -> float:
+        if not np.isfinite(values).all():  # one input's end is not known, so the mean's is not
+            return (-np.inf, np.inf)[side]
         _, *reach, _ = single_run.single_run_interval(
             draws, values[None], values[None], within or _range_of(values)
         )

@@ -9,7 +9,8 @@ from cpsbs_jax.estimators import weighted
 from cpsbs_jax.estimators.intervals import single_run
 from cpsbs_jax.estimators.intervals.bounds import Range
 from cpsbs_jax.estimators.intervals.error_bars import ROUNDING, ErrorBar, error_bar
-from cpsbs_jax.estimators.intervals.evidence import Evidence, Finding, components, holding, inside
+from cpsbs_jax.estimators.intervals.finding import Finding, components, holding, inside
+from cpsbs_jax.estimators.intervals.runs import WeightedRuns
 from cpsbs_jax.estimators.intervals.single_run import Draws, Spread
 
 # With this much of the weight missing, the values seen say nothing of an unknown range.
@@ -26,28 +27,31 @@ class _Doubts(NamedTuple):
 
 
 def from_repeats(
-    evidence: Evidence, values: np.ndarray, within: Range | None, by_run: np.ndarray | None = None
+    sampled: WeightedRuns,
+    values: np.ndarray,
+    within: Range | None,
+    by_run: np.ndarray | None = None,
 ) -> Finding:
     """E[f] with Student's interval over the runs.
 
     Args:
-        evidence: R runs, with the estimator's own weights.
+        sampled: R runs, with the estimator's own weights.
         values: f [R, K, ...], zero in empty slots.
         within: The range of f, if it is known.
         by_run: Each run's estimate [R, ...], if that is not Σ weight·f.
     """
-    by_run = weighted.weighted_estimate(evidence.log_weight, values) if by_run is None else by_run
+    by_run = weighted.weighted_estimate(sampled.log_weight, values) if by_run is None else by_run
     assert by_run is not None
-    bar, bounds = error_bar(by_run, evidence.is_exhaustive), evidence.bounds(values, within)
-    if len(by_run) < 2 or evidence.is_exhaustive:
+    bar, bounds = error_bar(by_run, sampled.is_exhaustive), sampled.bounds(values, within)
+    if len(by_run) < 2 or sampled.is_exhaustive:
         return Finding(bar, by_run, bounds)
-    doubts = _doubts(evidence)
+    doubts = _doubts(sampled)
     if within is None and doubts.is_uneven and doubts.missing > _MOSTLY_MISSING:
         return Finding(bar._replace(interval=None), by_run)
     runs_by_component = by_run.reshape(len(by_run), -1).T
     spreads = [
-        _spread(doubts, own, own_runs, within)
-        for own, own_runs in zip(components(values), runs_by_component, strict=True)
+        _spread(doubts, component, its_runs, within)
+        for component, its_runs in zip(components(values), runs_by_component, strict=True)
     ]
     mean = bar.estimate
     variance, below, above, needs_range = (
@@ -63,15 +67,15 @@ def from_repeats(
     return Finding(ErrorBar(mean, np.sqrt(variance), interval), by_run, bounds, None, assumes)
 
 
-def _doubts(evidence: Evidence) -> _Doubts:
+def _doubts(sampled: WeightedRuns) -> _Doubts:
     # A sampler that can draw a sequence twice is sure of none.
-    weight = np.exp(np.minimum(evidence.log_weight, 0))
-    draws = Draws.of(evidence.log_prob, np.minimum(evidence.log_weight, 0))
-    if not evidence.is_distinct or not draws.drawn.any():
+    weight = np.exp(np.minimum(sampled.log_weight, 0))
+    draws = Draws.of(sampled.log_prob, np.minimum(sampled.log_weight, 0))
+    if not sampled.is_distinct or not draws.drawn.any():
         draws = Draws(weight, weight)
-    missing = min(abs(np.expm1(min(evidence.log_mean_total, 1))), 1)
-    uneven = weighted.weights_are_uneven(evidence.log_weight)
-    return _Doubts(draws, 1 - evidence.found.sum(), missing if missing > 1e-3 else 0.0, uneven)
+    missing = min(abs(np.expm1(min(sampled.log_mean_total, 1))), 1)
+    uneven = weighted.weights_are_uneven(sampled.log_weight)
+    return _Doubts(draws, 1 - sampled.sure_mass.sum(), missing if missing > 1e-3 else 0.0, uneven)
 
 
 def _spread(

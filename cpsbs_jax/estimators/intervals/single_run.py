@@ -14,7 +14,7 @@ from cpsbs_jax.estimators.intervals.bounds import Range
 from cpsbs_jax.estimators.intervals.error_bars import ROUNDING
 
 # From this many runs on, their own spread is a better measure than the spread of their draws.
-_ENOUGH_RUNS = 12
+ENOUGH_RUNS = 12
 # Where this share of the draws agree, the others say little about how far a rare one can lie.
 _MOSTLY = 0.75
 # A few neighbours can agree by luck, so the overall variance counts as this many more draws.
@@ -78,15 +78,15 @@ def single_run_interval(
     drawn, runs = draws.drawn, len(draws.weight)
     if not drawn.any():
         return Spread(0.0, 0.0, 0.0)
-    room, own = room_of(draws, values, within), corrected[drawn]
-    if len(own) == 1:
+    room, picked = room_of(draws, values, within), corrected[drawn]
+    if len(picked) == 1:
         below, above = draws.unseen_mass * room
         return Spread(_of_one_draw(draws, corrected, (below + above) / 2), below, above, True)
 
-    variance, freedom = variance_of(draws, corrected), len(own) - 1
-    if runs >= _ENOUGH_RUNS:
+    variance, freedom = variance_of(draws, corrected), len(picked) - 1
+    if runs >= ENOUGH_RUNS:
         variance, freedom = (draws.weight * corrected).sum(axis=1).var(ddof=1) / runs, runs - 1
-    if all_agree(own):
+    if all_agree(picked):
         variance = 0.0
     is_unsettled = mostly_agree(values[drawn])
     lean = np.maximum(lean_of(draws, corrected), room if is_unsettled else 0)
@@ -139,17 +139,17 @@ def variance_of(draws: Draws, values: np.ndarray) -> float:
     squared difference between neighbours measures s². Otherwise the distance from the mean does.
     """
     drawn = draws.drawn
-    leverage, own = (draws.weight * draws.unseen)[drawn] / len(drawn) ** 2, values[drawn]
-    gaps = own - np.average(own, weights=draws.unseen[drawn])
-    overall = float(leverage @ gaps**2) * len(own) / (len(own) - 1)
+    leverage, picked = (draws.weight * draws.unseen)[drawn] / len(drawn) ** 2, values[drawn]
+    gaps = picked - np.average(picked, weights=draws.unseen[drawn])
+    overall = float(leverage @ gaps**2) * len(picked) / (len(picked) - 1)
     if draws.rank is None or drawn.sum(axis=1).min() < 2:
         return overall
     run = np.nonzero(drawn)[0]
     order = np.lexsort((draws.rank[drawn], run))
     between = (leverage[order][1:] + leverage[order][:-1]) / 2
-    squares = (between * np.diff(own[order]) ** 2 / 2)[np.diff(run[order]) == 0]
-    trust = len(own) / (len(own) + _DOUBTED_DRAWS)
-    return trust * float(squares.mean() * len(own)) + (1 - trust) * overall
+    squares = (between * np.diff(picked[order]) ** 2 / 2)[np.diff(run[order]) == 0]
+    trust = len(picked) / (len(picked) + _DOUBTED_DRAWS)
+    return trust * float(squares.mean() * len(picked)) + (1 - trust) * overall
 
 
 def _of_one_draw(draws: Draws, values: np.ndarray, reach: float) -> float:

@@ -15,12 +15,12 @@ from cpsbs_jax.records.by_input import (
     is_skipped,
     is_unfinished,
 )
-from cpsbs_jax.records.figures import range_of
 from cpsbs_jax.records.kinds import Comparison, Estimate
 from cpsbs_jax.records.notices import warning_text
 from cpsbs_jax.records.page.rows import Data, table_of_gaps, table_of_inputs
 from cpsbs_jax.records.page.run_warnings import RunWarnings
 from cpsbs_jax.records.results import means_shown
+from cpsbs_jax.records.terms import range_of
 from cpsbs_jax.records.words import ELSEWHERE, HERE, counted, number, span
 
 _BARS = 10

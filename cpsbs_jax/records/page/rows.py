@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from cpsbs_jax.records import folders, summary, words
 from cpsbs_jax.records.by_input import OfInput, RunNotes, is_of_table, is_skipped
-from cpsbs_jax.records.figures import chances_of
 from cpsbs_jax.records.kinds import (
     Answers,
     Comparison,
@@ -20,6 +19,7 @@ from cpsbs_jax.records.kinds import (
     Score,
 )
 from cpsbs_jax.records.notices import cut_count, warning_text
+from cpsbs_jax.records.terms import chances_of
 
 Data = dict[str, Any]  # JSON, for the page's script
 # The lists of answers and samples share this many characters, evenly between the inputs.

@@ -21,6 +21,13 @@ class Constraint(struct.PyTreeNode):
     def follow(self, state: Array, token: Array) -> Array:
         return jnp.asarray(self.table)[state, jnp.asarray(self.classes)[token]].astype(jnp.int32)
 
+    def accepts(self, tokens: np.ndarray) -> bool:
+        """Of a whole sequence, on the host."""
+        state = START
+        for token in tokens:
+            state = int(self.table[state, self.classes[token]])
+        return bool(self.distance[state] == 0)
+
     def log_lookahead_after(self, state: Array, steps_left: Array) -> Array:
         """For each token [K, V] after states [K]: −inf if no accepted text then fits, or else its
         state's log look-ahead. `steps_left` does not count this token."""

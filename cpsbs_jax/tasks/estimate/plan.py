@@ -6,25 +6,17 @@ from typing import NamedTuple
 
 from cpsbs_jax.common.checked import listed
 from cpsbs_jax.data.example import Example, have_references
-from cpsbs_jax.estimators.intervals.bounds import Range
-from cpsbs_jax.grading.answers import ANSWER_METRICS
-from cpsbs_jax.grading.graders import Graders
-from cpsbs_jax.grading.metrics import (
-    RANGES,
-    REFERENCE_METRICS,
-    Metric,
-    metric_name,
-)
+from cpsbs_jax.grading.metrics import REFERENCE_METRICS, Metric, metric_name
 from cpsbs_jax.records import plain_samples
 from cpsbs_jax.records.kinds import Sample
 from cpsbs_jax.records.saved import strategy_of
-from cpsbs_jax.strategies import CPSBS
-from cpsbs_jax.strategies.named import DEFAULT_METHOD, SERVER_METHOD, build_strategies
+from cpsbs_jax.strategies import CPSBS, Pivotal
+from cpsbs_jax.strategies.named import build_strategies
+from cpsbs_jax.strategies.options import DEFAULT_METHOD, SERVER_METHOD
 from cpsbs_jax.tasks.estimate.options import ESTIMATORS, EstimateOptions
-
-ADDITIVE_METRICS = ("entropy", "length")
-# These are not functions of an output's text.
-_OF_PROBABILITIES = (*ADDITIVE_METRICS, "kl", "probability")
+from cpsbs_jax.tasks.pipeline.drawing import STEPWISE_METRICS
+from cpsbs_jax.tasks.pipeline.metrics import OF_PROBABILITIES, refuse_unheeded
+from cpsbs_jax.types import Strategy
 
 
 class Wanted(NamedTuple):
@@ -38,31 +30,22 @@ class Wanted(NamedTuple):
 class Plan:
     """`rows` are the combinations that exist, and `skipped` says why the others do not."""
 
-    def __init__(
-        self, options: EstimateOptions, examples: Sequence[Example], saved: Sample | None = None
-    ):
-        """With a `saved` sample, the plan is for the samples of its run."""
-        methods, estimators = listed(options.method), listed(options.estimator)
-        self.constrained = bool(saved.constraint) if saved else options.constrains(examples)
+    def __init__(self, options: EstimateOptions, examples: Sequence[Example], saved: Sample | None):
+        """With a `saved` sample, the plan is for the samples of its job."""
+        self._is_saved, self._is_greedy = saved is not None, options.distribution.is_greedy
+        self.constrained = (
+            bool(saved.constraint) if saved else options.distribution.constrains(examples)
+        )
+        self.constrained &= not self._is_greedy  # that output is certain, whatever steered it
         is_plain = saved is not None and saved.method == plain_samples.METHOD
-        self.metrics = _named(options, have_references(examples), self.constrained, is_plain)
-        self.graders = _graders(self.metrics, options, examples)
-        self.text_metrics = self.graders.functions
-        self.saved, self._options = saved is not None, options
-        is_default = methods in ([DEFAULT_METHOD], [SERVER_METHOD]) and estimators == ["ht"]
-        if options.budget is not None and not is_default:
-            raise ValueError("budget chooses the method and the estimator; leave them out")
-        if options.features is not None and (options.budget is None or self.constrained):
-            raise ValueError("features needs a budget, and no constraint")
-        if saved:
-            self.strategies = {saved.method: strategy_of(saved)}
-        else:
-            self.strategies = build_strategies(methods, options)
-        for estimator in set(estimators) - set(ESTIMATORS):
-            raise ValueError(
-                f"there is no estimator {estimator!r}; choose from {', '.join(ESTIMATORS)}"
-            )
-        every = itertools.product(self.strategies, dict.fromkeys(estimators), self.metrics)
+        self.metrics = self._named(options.grading.metric, have_references(examples), is_plain)
+        refuse_unheeded(list(self.metrics.values()), options.grading, options.distribution.cut)
+        self.strategies = self._strategies(options, saved)
+        estimators = dict.fromkeys(listed(options.estimators.estimator))
+        for unknown in estimators.keys() - ESTIMATORS:
+            choices = ", ".join(ESTIMATORS)
+            raise ValueError(f"there is no estimator {unknown!r}; choose from {choices}")
+        every = itertools.product(self.strategies, estimators, self.metrics)
         reasons = {Wanted(*row): self._objection(*row) for row in every}
         self.rows = [row for row, reason in reasons.items() if not reason]
         self.skipped = list(dict.fromkeys(filter(None, reasons.values())))
@@ -72,75 +55,58 @@ class Plan:
                 raise ValueError(reason)
         if not self.rows:
             raise ValueError("name at least one method, estimator and metric")
-        if ("kl" in self.metrics.values()) != (options.against is not None):
+        if ("kl" in self.metrics.values()) != (options.estimators.against is not None):
             raise ValueError("the metric kl and against, its second model, go together")
 
-    def range_of(self, name: str) -> Range | None:
-        """What a metric's values are known to lie within."""
-        metric = self.metrics[name]
-        if metric == "length":
-            return None if self.saved else (1.0, float(self._options.max_new_tokens))
-        if is_built_in(metric):
-            return RANGES.get(name)
-        low, high = self._options.metric_range or (None, None)
-        return None if low is None or high is None else (low, high)
+    def _named(
+        self, asked: object, has_references: bool, is_plain: bool
+    ) -> dict[str, str | Metric]:
+        metrics: list[str | Metric] = ["bleu"] if has_references else []
+        if not ((is_plain or self._is_greedy) and metrics):
+            metrics.append("probability" if self.constrained else "entropy")
+        metrics = metrics if asked is None else listed(asked)
+        named = {metric_name(metric): metric for metric in metrics}
+        if any(named[metric_name(metric)] != metric for metric in metrics):
+            raise ValueError("two of the metrics have the same name")
+        for metric in metrics:
+            if metric in REFERENCE_METRICS and not has_references:
+                raise ValueError(f"{metric} needs references")
+            if metric in OF_PROBABILITIES and is_plain:
+                raise ValueError(
+                    f"{metric} needs tokens and probabilities, which plain samples lack"
+                )
+            if metric in ("kl", "probability") and self._is_greedy:
+                raise ValueError(f"{metric} needs a temperature above 0")
+            if metric == "probability" and not self.constrained:
+                raise ValueError("probability needs a regex, choices, a json_schema or a potential")
+        return named
+
+    def _strategies(self, options: EstimateOptions, saved: Sample | None) -> dict[str, Strategy]:
+        if saved:
+            return {saved.method: strategy_of(saved)}
+        if self._is_greedy:  # its one output stands as a sample that was sure to be drawn
+            return {"greedy": Pivotal(1)}
+        methods, estimators = listed(options.method.method), listed(options.estimators.estimator)
+        is_default = methods in ([DEFAULT_METHOD], [SERVER_METHOD]) and estimators == ["ht"]
+        if options.spending.budget is not None and not is_default:
+            raise ValueError("budget chooses the method and the estimator; leave them out")
+        return build_strategies(methods, options.method)
 
     def _objection(self, method: str, estimator: str, metric: str) -> str | None:
-        strategy = self.strategies[method]
+        strategy, culprit = self.strategies[method], "kl" if metric == "kl" else estimator
         if not strategy.weighted:
             return f"{method} is a search, and gives no estimate"
-        if self.saved and (estimator not in ("ht", "normalized") or metric == "kl"):
-            return f"{'kl' if metric == 'kl' else estimator} needs the model, not saved samples"
-        if self.constrained and (estimator != "ht" or metric == "kl"):
-            return f"{'kl' if metric == 'kl' else estimator} does not go with a constraint"
+        if self._is_greedy and estimator != "ht":
+            return f"at temperature 0 there is one output, so leave {estimator} out"
+        if self._is_saved and culprit not in ("ht", "normalized"):
+            return f"{culprit} needs the model, not saved samples"
+        if self.constrained and culprit != "ht":
+            return f"{culprit} does not go with a constraint"
         if estimator == "hindsight" and type(strategy) is not CPSBS:
             return "hindsight is for cpsbs alone"
         if estimator == "frequency" and not strategy.distinct:
             return f"frequency needs distinct samples, which {method} does not give"
-        if estimator == "stepwise" and metric not in ADDITIVE_METRICS:
+        if estimator == "stepwise" and metric not in STEPWISE_METRICS:
             cause = "is scored after the run" if metric == "kl" else "does not add over steps"
             return f"{metric} {cause}, so it has no stepwise estimate"
         return None
-
-
-def is_built_in(metric: str | Metric) -> bool:
-    return metric in (*REFERENCE_METRICS, *_OF_PROBABILITIES)
-
-
-def _named(
-    options: EstimateOptions, has_references: bool, constrained: bool, is_plain: bool
-) -> dict[str, str | Metric]:
-    metrics: list[str | Metric] = ["bleu"] if has_references else []
-    if not (is_plain and metrics):
-        metrics.append("probability" if constrained else "entropy")
-    if options.metric is not None:
-        metrics = listed(options.metric)
-    named = {metric_name(metric): metric for metric in metrics}
-    if any(named[metric_name(metric)] != metric for metric in metrics):
-        raise ValueError("two of the metrics have the same name")
-    for metric in metrics:
-        if metric in REFERENCE_METRICS and not has_references:
-            raise ValueError(f"{metric} needs references")
-        if metric in _OF_PROBABILITIES and is_plain:
-            raise ValueError(f"{metric} needs tokens and probabilities, which plain samples lack")
-        if metric == "probability" and not constrained:
-            raise ValueError("probability needs a regex, choices, a json_schema or a potential")
-    return named
-
-
-def _graders(
-    named: dict[str, str | Metric], options: EstimateOptions, examples: Sequence[Example]
-) -> Graders:
-    metrics = list(named.values())
-    for name in ("extract", "normalize", "same_answer"):
-        if getattr(options, name) is not None and not any(m in ANSWER_METRICS for m in metrics):
-            raise ValueError(f"{name} goes with the metrics {', '.join(ANSWER_METRICS)}")
-    has_own = not all(map(is_built_in, metrics))
-    if options.metric_range is not None and not has_own:
-        raise ValueError("metric_range goes with a metric of your own")
-    if options.cut == "wrong" and has_own and options.metric_range is None:
-        raise ValueError("cut=wrong needs metric_range, whose low end a cut output then gets")
-    on_text = {name: metric for name, metric in named.items() if metric not in _OF_PROBABILITIES}
-    return Graders(
-        on_text, options, examples, options.metric_range[0] if options.metric_range else 0
-    )

@@ -1,14 +1,13 @@
-"""How a budget of N sequences' worth of steps is divided into runs."""
+"""How much work an input gets, and how a budget of N sequences' worth is divided into runs."""
 
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from cpsbs_jax.common.checked import option
+from cpsbs_jax.common.checked import Checked, option
 from cpsbs_jax.data.example import Example
-from cpsbs_jax.engines.options import DecodeOptions
-from cpsbs_jax.records.store import OutputOptions, stored_notes
+from cpsbs_jax.engines.options import Distribution
 
 MAX_BUDGET, MAX_REPEATS = 65_536, 1_000_000
 # The width must not follow the memory at hand, or results would.
@@ -19,7 +18,8 @@ LEAST_CONSTRAINED_RUNS = 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BudgetOptions(DecodeOptions, OutputOptions):
+class Spending(Checked):
+    title = "How much to sample"
     budget: int | None = option(
         None, int, "Sequences' worth of steps for each input. Chooses k and repeats.", 2, MAX_BUDGET
     )
@@ -31,38 +31,43 @@ class BudgetOptions(DecodeOptions, OutputOptions):
         f"is then the most for one input, {_MOST_BY_DEFAULT:,} by default.",
         above=0,
     )
-
-    excludes = {"budget": ("k", "repeats"), "corpus_error": ("k", "repeats", "target_error")}  # noqa: RUF012
+    target_error: float | None = option(
+        None, float, "Aim at an interval of ± this for each input, sized by a pilot.", above=0
+    )
+    max_repeats: int = option(
+        1000, int, "The most runs that target_error gives an input.", 2, MAX_REPEATS
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.corpus_error is not None and self.budget is None:
             object.__setattr__(self, "budget", _MOST_BY_DEFAULT)
-
-
-Budgeted = TypeVar("Budgeted", bound=BudgetOptions)
+        has_pilot = self.target_error is not None and self.budget is None
+        if has_pilot and not 2 <= self.repeats <= self.max_repeats:
+            raise ValueError("target_error needs a pilot of 2 to max_repeats repeats")
 
 
 class Split(NamedTuple):
-    width: int
+    k: int
+    repeats: int
+
+
+class Portion(NamedTuple):
+    """What one input gets."""
+
     runs: int
+    floor: float = 0.0  # see `Thrifty`
 
 
-def split(budget: int, constrained: bool, least_runs: int = 1) -> Split:
+def split(budget: int, constrained: bool) -> Split:
     """As few runs as can be: at a low temperature the error falls much faster than width^−½."""
-    least_runs = min(LEAST_CONSTRAINED_RUNS if constrained else least_runs, budget)
+    least_runs = min(LEAST_CONSTRAINED_RUNS, budget) if constrained else 1
     runs = max(math.ceil(budget / _WIDEST), least_runs)
     return Split(math.ceil(budget / runs), runs)
 
 
-def spent(options: Budgeted, examples: Sequence[Example], least_runs: int = 1) -> Budgeted:
-    """The options with the k and the repeats of their budget. These are what runs and is stored."""
-    if options.budget is None:
-        return options
-    k, repeats = split(options.budget, options.constrains(examples), least_runs)
-    if counts := [len(example.choices.labels) for example in examples if example.choices]:
-        k, repeats = max(counts) * (1 + len(options.stops)), 1  # one run holds every option
-    begun = stored_notes(options).get("settings", {})
-    if begun.get("budget") == options.budget:
-        k, repeats = begun["k"], begun["repeats"]
-    return dataclasses.replace(options, k=k, repeats=repeats)
+def split_for(budget: int, distribution: Distribution, examples: Sequence[Example]) -> Split:
+    rows = [example.choices for example in examples if example.choices]
+    if counts := [sum(len(row.spellings(label)) for label in row.labels) for row in rows]:
+        return Split(max(counts) * (1 + len(distribution.stops)), 1)  # one run holds every option
+    return split(budget, distribution.constrains(examples))

@@ -33,8 +33,8 @@ class Observed(NamedTuple):
 
     @classmethod
     def of(cls, line: int, effort: float, term: Term) -> "Observed":
-        doubt = np.abs(term.bracket - term.estimate)
-        figures = np.nan_to_num([np.max(own) for own in (term.variance, term.excess, doubt)])
+        doubt = np.nan_to_num(np.abs(term.bracket - term.estimate), posinf=0)  # nothing closes it
+        figures = np.nan_to_num([np.max(figure) for figure in (term.variance, term.excess, doubt)])
         return cls(line, effort, *figures.tolist())
 
 
@@ -46,11 +46,11 @@ class Forecast:
 
     def __init__(self, done: Sequence[Observed], ahead: Sequence[Observed], left: int):
         self._left, self._inputs = left, len(done) + left
-        self._guides = [own for own in (done, ahead) if own]
-        self._variance = sum(own.variance for own in done)
-        self._excess = max((own.excess for own in done), default=0.0)
-        doubts = [own.doubt for own in (*done, *ahead)] or [0.0]
-        self._doubt = sum(own.doubt for own in done) + left * float(np.mean(doubts))
+        self._guides = [guide for guide in (done, ahead) if guide]
+        self._variance = sum(seen.variance for seen in done)
+        self._excess = max((seen.excess for seen in done), default=0.0)
+        doubts = [seen.doubt for seen in (*done, *ahead)] or [0.0]
+        self._doubt = sum(seen.doubt for seen in done) + left * float(np.mean(doubts))
 
     def reach(self, effort: float) -> float:
         variance, excess = self._to_come(effort, 0.0)
@@ -76,7 +76,7 @@ class Forecast:
             return 0.0, 0.0
         # The file may be sorted by difficulty, so the guide that asks for more is followed.
         variances, excesses = zip(
-            *(self._by(own, effort, caution) for own in self._guides), strict=True
+            *(self._by(guide, effort, caution) for guide in self._guides), strict=True
         )
         return max(variances), max(excesses)
 

@@ -1,18 +1,17 @@
 """A whole training run: its steps, its checkpoints, and the held-out score at each."""
 
-import dataclasses
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cpsbs_jax.common.checked import listed
 from cpsbs_jax.data.example import Example
 from cpsbs_jax.engines.model import Model
-from cpsbs_jax.engines.options import ProcessorOptions
 from cpsbs_jax.records.notes import Notes
 from cpsbs_jax.records.results import corpus_means
 from cpsbs_jax.records.store import dated
-from cpsbs_jax.tasks.estimate.job import Estimating
 from cpsbs_jax.tasks.estimate.options import EstimateOptions
+from cpsbs_jax.tasks.estimate.recorder import EstimateRecorder
+from cpsbs_jax.tasks.pipeline.job import Evaluation
 from cpsbs_jax.tasks.train.folder import TrainFolder
 from cpsbs_jax.tasks.train.options import TrainOptions
 from cpsbs_jax.tasks.train.updates import Training, TrainState
@@ -26,23 +25,17 @@ class TrainingRun:
     def __init__(
         self, model: Model, examples: Sequence[Example], options: TrainOptions, folder: TrainFolder
     ):
-        if options.tokenize is None:  # a resumed run keeps the one that it began with
-            options = dataclasses.replace(
-                options, tokenize=folder.notes.get("settings", {}).get("tokenize")
-            )
-        model = dated(model.for_sources([each.prompt or "" for each in examples]), folder.notes)
-        self.training, self._options, self._folder = (
-            Training(model, examples, options),
-            options,
-            folder,
-        )
-        notes = Notes("train")
-        notes.settings = options.values() | {"tokenize": self.training.tokenize}
+        if options.grading.tokenize is None:  # a resumed job keeps the one that it began with
+            options = options.settled(tokenize=folder.notes.get("settings", {}).get("tokenize"))
+        model = dated(model.for_examples(examples), folder.notes)
+        self.training, self._folder = Training(model, examples, options), folder
+        self._options, notes = options, Notes("train")
+        notes.has_options(options.settled(tokenize=self.training.metrics.graders.tokenize))
+        del notes.settings["command"]  # a training folder has none
         notes.has_model(model)
         notes.has_references(examples)
         notes.depends_on(input=[example.prompt for example in examples])
-        notes.has_code("metric", [options.metric, options.method])
-        notes.has_code("processors", listed(options.processors))
+        notes.has_code("metric", [options.grading.metric, options.method.method])
         notes.scored += zip([each.target for each in examples], self.training.pairs, strict=True)
         start = self.training.start(folder.params_like_saved(model.params))
         self.state, self.log = folder.begin(notes, start)
@@ -82,13 +75,13 @@ class TrainingRun:
             self._folder.save(self.state, model, self.log)
 
     def _evaluate(self, model: Model, examples: Sequence[Example]) -> Entry:
-        shared = "k", "temperature", "max_new_tokens", "seed", "tokenize", "metric"
-        given = {
-            name: getattr(self._options, name) for name in (*shared, *ProcessorOptions.names())
-        }
-        options = EstimateOptions.of(given | {"memory_gb": self.training.decoding_gb, "repeats": 2})
-        found = Estimating(model, examples, options).records()
-        means = corpus_means(record for records in found for record in records)
+        options = self._options
+        given = options.distribution.values() | options.grading.values()
+        given |= {"k": options.method.k, "seed": options.method.seed, "repeats": 2}
+        given["memory_gb"] = self.training.decoding_gb
+        job = Evaluation(model, examples, EstimateOptions.of(given), EstimateRecorder)
+        with contextlib.closing(job):
+            means = corpus_means(record for records in job.records() for record in records)
         if not means:
             raise ValueError("every line of --eval_input is blank")
         return {"held_out": means[0].estimate, "interval": means[0].interval}

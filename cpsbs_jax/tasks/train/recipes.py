@@ -10,7 +10,7 @@ import optax
 from cpsbs_jax import training
 from cpsbs_jax.models.layers import Shape
 from cpsbs_jax.models.transformer import Transformer
-from cpsbs_jax.tasks.train.options import TrainOptions
+from cpsbs_jax.tasks.train.options import Learning
 from cpsbs_jax.training.step import Loss
 from cpsbs_jax.types import PyTree
 
@@ -29,7 +29,7 @@ class Alone:
     def loss_inputs(self, sources: PyTree, references: PyTree) -> PyTree:
         return sources
 
-    def optimizer(self, options: TrainOptions) -> optax.GradientTransformation:
+    def optimizer(self, options: Learning) -> optax.GradientTransformation:
         return _adam(options.learning_rate, options)
 
 
@@ -47,7 +47,7 @@ class WithCritic(Alone):
     def loss_inputs(self, sources: PyTree, references: PyTree) -> PyTree:
         return sources, references
 
-    def optimizer(self, options: TrainOptions) -> optax.GradientTransformation:
+    def optimizer(self, options: Learning) -> optax.GradientTransformation:
         rates = {
             "actor": _adam(
                 lambda step: options.learning_rate * (step >= options.critic_warmup), options
@@ -58,7 +58,7 @@ class WithCritic(Alone):
 
 
 class Recipe(NamedTuple):
-    loss: Callable[[Transformer, TrainOptions], Loss]
+    loss: Callable[[Transformer, Learning, int], Loss]  # the last is k
     samples: bool = False  # it takes Rollouts, and not Pairs
     searches: bool = False  # it steps a beam of k through the decoder
     trained: Alone = Alone()
@@ -66,18 +66,20 @@ class Recipe(NamedTuple):
 
 RECIPES = {
     "minimum_risk": Recipe(
-        lambda model, o: training.MinimumRisk(model, baseline=o.baseline), samples=True
+        lambda model, options, k: training.MinimumRisk(model, baseline=options.baseline),
+        samples=True,
     ),
-    "likelihood": Recipe(lambda model, o: training.Likelihood(model)),
+    "likelihood": Recipe(lambda model, options, k: training.Likelihood(model)),
     "beam_margin": Recipe(
-        lambda model, o: training.BeamMargin(model, o.k, o.margin), searches=True
+        lambda model, options, k: training.BeamMargin(model, k, options.margin), searches=True
     ),
     "soft_beam": Recipe(
-        lambda model, o: training.SoftBeam(model, o.k, o.soft_temperature), searches=True
+        lambda model, options, k: training.SoftBeam(model, k, options.soft_temperature),
+        searches=True,
     ),
     "actor_critic": Recipe(
-        lambda model, o: training.ActorCritic(
-            model, _critic_for(model), spread_penalty=o.spread_penalty
+        lambda model, options, k: training.ActorCritic(
+            model, _critic_for(model), spread_penalty=options.spread_penalty
         ),
         samples=True,
         trained=WithCritic(),
@@ -90,5 +92,5 @@ def _critic_for(actor: Transformer) -> Transformer:
     return Transformer(_CRITIC, actor.vocabulary, 2, actor.eos_ids, "rotary", 1, query_scale=0.25)
 
 
-def _adam(rate: optax.ScalarOrSchedule, options: TrainOptions) -> optax.GradientTransformation:
+def _adam(rate: optax.ScalarOrSchedule, options: Learning) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(options.clip_norm), optax.adam(rate))

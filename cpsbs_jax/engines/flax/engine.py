@@ -1,0 +1,109 @@
+"""Plans a Flax model's batches, and sends each unit to the scheduler for its prompt's length."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+import numpy as np
+
+from cpsbs_jax.common.hardware import rooms, tuning
+from cpsbs_jax.common.history import split_histories
+from cpsbs_jax.engines import memory
+from cpsbs_jax.engines.batched import capacity_of, refuse_server_settings
+from cpsbs_jax.engines.flax import prefilling
+from cpsbs_jax.engines.flax.devices import EVERYWHERE
+from cpsbs_jax.engines.flax.network import Network
+from cpsbs_jax.engines.flax.padding import few_lengths
+from cpsbs_jax.engines.flax.prefilling import Ids, PieceReader, Reader
+from cpsbs_jax.engines.flax.scheduler import Scheduler, Unit
+from cpsbs_jax.engines.keys import Seeds
+from cpsbs_jax.engines.memory import Costs
+from cpsbs_jax.engines.protocol import Request, Workload
+from cpsbs_jax.search.cache.base import Stepper
+from cpsbs_jax.search.chunks import size_in_bytes
+from cpsbs_jax.search.steps import Rules
+from cpsbs_jax.types import Beams
+
+
+class FlaxEngine:
+    def __init__(self, network: Network, workload: Workload):
+        refuse_server_settings(workload.resources, workload.strategy)
+        self._network, self._devices, self._workload = network, network.devices, workload
+        self._limit, self._readers = workload.distribution.max_new_tokens, dict[int, Reader]()
+        self._lengths = few_lengths(memory.prompt_lengths(workload))
+        self._allowed = memory.limit(workload.resources.memory_gb)
+        costs, teams = self._costs(workload.strategy.k, max(self._lengths)), self._devices.teams
+        self.batch = memory.plan_batch(costs, self._allowed, workload, teams)
+        self.capacity = capacity_of(workload, self.batch, teams, tuning().batches_in_window)
+
+    def _costs(self, k: int, length: int) -> Costs:
+        """What one device needs, for runs of k on prompts that are padded to `length`."""
+        network, shards, limit = self._network, self._devices.shards, self._limit
+        shared, cache, logits = network.shapes(length, limit)
+        histories, state = split_histories(cache)
+        prompt = size_in_bytes(shared) / shards
+        # One layer stands twice while the room grows. A token also has its id and its path.
+        largest = max(map(size_in_bytes, histories), default=0)
+        token = (size_in_bytes(histories) + largest) / limit / shards + 16
+        row = 2 * size_in_bytes((state, logits)) + token
+        # Prompts that are being read stand twice, beside the two starts that are kept.
+        fixed = network.resident_bytes + network.attention_bytes(length) + 3 * prompt
+        selection = memory.selection_bytes(k, logits.size)
+        if tuning().piecewise:
+            fixed += selection
+        else:  # All rows select at once, and all attend at once.
+            row += selection / k + network.score_bytes * length
+            token += network.score_bytes
+        weights = size_in_bytes(network.params) / shards
+        first_room, most_rows = rooms(limit)[0], tuning().rows
+        return Costs(fixed, 1.5 * prompt, row, token, first_room, most_rows, weights, shards)
+
+    def decode(
+        self, rules: Rules, requests: Sequence[Request], seeds: Seeds
+    ) -> Iterator[tuple[Request, Beams]]:
+        rules.check()
+        rules = rules.replace(target=self._devices.place(rules.target, EVERYWHERE))
+        stepper, batch = (
+            Stepper(self._network.decoder, self._network.placed_params, rules),
+            self.batch,
+        )
+        numbers = np.uint32(seeds.seed), np.int32(seeds.stream)
+        for length, units in self._by_length(requests).items():
+            costs, rows = self._costs(rules.strategy.k, length), batch.runs * rules.strategy.k
+            lanes_by_room = {
+                room: min(max(costs.units_that_fit(self._allowed, rows, room), 1), batch.units)
+                for room in rooms(rules.max_steps)
+            }
+            reader = self._reader(length)
+            scheduler = Scheduler(
+                stepper, self._devices, reader, lanes_by_room, batch.runs, numbers
+            )
+            yield from scheduler.run(units)
+
+    def _by_length(self, requests: Sequence[Request]) -> dict[int, list[Unit]]:
+        """The units for each padded length, in the order in which they are to start."""
+        units = [Unit(request, cast(Ids, request.example.ids)) for request in requests]
+        if prefilling.reads_in_pieces(self._network.decoder):
+            units.sort(key=lambda unit: list(unit.prompt))  # those that begin alike come together
+        else:
+            units.sort(key=lambda unit: -len(unit.prompt))  # a long source has a long output
+        groups: dict[int, list[Unit]] = {}
+        for unit in units:
+            length = min(size for size in self._lengths if size >= len(unit.prompt))
+            groups.setdefault(length, []).append(unit)
+        return groups
+
+    def _reader(self, length: int) -> Reader:
+        if length not in self._readers:
+            common = self._network.decoder, self._network.placed_params, self._devices, length
+            if prefilling.reads_in_pieces(self._network.decoder):
+                self._readers[length] = PieceReader(*common, self._job_start)
+            else:
+                self._readers[length] = Reader(*common, self._limit)
+        self._readers[length].restart()
+        return self._readers[length]
+
+    @functools.cached_property
+    def _job_start(self) -> Ids:
+        prompts = [cast(Ids, example.ids) for example in self._workload.examples if example.ids]
+        return prefilling.common_start(prompts) if len(prompts) > 1 else []

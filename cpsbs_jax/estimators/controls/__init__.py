@@ -1,1 +1,0 @@
-"""Control variates, which lower an estimate's variance and add no bias."""

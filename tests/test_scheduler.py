@@ -1,0 +1,124 @@
+"""A batch that is refilled, grows and shrinks gives what one plain `decode` gives."""
+
+import re
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+
+import cpsbs_jax
+from cpsbs_jax.common import hardware
+from cpsbs_jax.data.examples import examples_of
+from cpsbs_jax.engines.flax import compiled, prefilling
+from cpsbs_jax.engines.flax.padding import few_lengths
+from cpsbs_jax.engines.memory import Costs
+from cpsbs_jax.engines.protocol import Workload
+from cpsbs_jax.engines.system import System
+from cpsbs_jax.strategies import StochasticBeam
+from cpsbs_jax.tasks.sample import DrawOptions
+from tests.test_families import with_words
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+RNG = np.random.default_rng(0)
+
+
+def words(count):
+    return RNG.integers(3, 12, count).tolist()
+
+
+@pytest.fixture(scope="module")
+def causal(tmp_path_factory, tiny_folder):
+    folder = with_words(
+        tmp_path_factory.mktemp("qwen2"), tiny_folder, "qwen2", max_position_embeddings=1024
+    )
+    model = cpsbs_jax.load(folder)
+    # Flatter logits, for outputs of many lengths.
+    model.params["decoder"]["norm"]["scale"] *= 0.5
+    return model
+
+
+def assert_scored_alike(model, prompts, samples):
+    """Each output has the log-probability of one plain pass over its prompt and itself."""
+    pairs = [(prompts[s.line - 1], h) for s in samples for h in s.hypotheses]
+    sides = [prompt for prompt, _ in pairs], [h.tokens for _, h in pairs]
+    forced = [each.log_prob for each in cpsbs_jax.score(model, *sides, end_token=False)]
+    np.testing.assert_allclose([h.log_prob for _, h in pairs], forced, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tuning", [hardware.CPU, hardware.ACCELERATOR], ids=["cpu", "accelerator"])
+def test_refilled_and_paused_lanes_give_the_results_of_decode(causal, monkeypatch, tuning):
+    prompts, limit = [words(n) for n in (3, 9, 1, 20, 5, 7, 2, 11, 4, 6, 8)], 16
+    keys = cpsbs_jax.run_keys(0, list(range(1, len(prompts) + 1)), 2)
+    arguments = causal.decoder, causal.params, causal.prompts(prompts), keys, StochasticBeam(2)
+    expected = jax.device_get(cpsbs_jax.decode(*arguments, max_new_tokens=limit))
+    assert expected.length.max() == limit and expected.length.max(axis=(1, 2)).min() < limit
+
+    monkeypatch.setattr(hardware, "chosen", tuning._replace(first_room=8))
+    monkeypatch.setattr(Costs, "units_that_fit", lambda self, allowed, rows, room: 32 // room)
+    with mock.patch.object(compiled, "resume", wraps=compiled.resume) as resume:
+        found = cpsbs_jax.sample(
+            causal, prompts, method="sbs", k=2, repeats=2, max_new_tokens=limit
+        )
+    assert resume.call_count >= 2
+    for sample in found:
+        for slot, hypothesis in enumerate(sample.hypotheses):
+            at = sample.line - 1, sample.repeat, slot
+            assert hypothesis.tokens == expected.tokens[at][: expected.length[at]].tolist()
+            assert hypothesis.log_weight == pytest.approx(expected.log_weight[at], abs=1e-3)
+
+
+def test_a_shared_start_is_read_once(causal, monkeypatch):
+    monkeypatch.setattr(hardware, "chosen", hardware.CPU._replace(tokens_read=32))
+    system, shots = words(40), [words(40), words(40)]
+    prompts = [system + shots[n % 2] + [3 + n] + words(n) for n in range(8)]
+    with mock.patch.object(prefilling, "_read_pieces", wraps=prefilling._read_pieces) as read:
+        found = cpsbs_jax.sample(causal, prompts, method="sbs", k=2, max_new_tokens=3)
+    spans = [call.args[4] for call in read.call_args_list]
+    own_tokens = sum(range(1, 9))
+    assert sum(end - start for start, end in spans) <= len(system) + 2 * 40 + own_tokens
+    assert_scored_alike(causal, prompts, found)
+
+
+@pytest.mark.slow
+def test_a_short_prompt_is_not_padded_to_a_long_one(causal):
+    assert few_lengths([5, 100]) == [128] and few_lengths([5, 40, 600, 20_000]) == [32768, 1024, 64]
+    prompts = [words(5), words(600), words(7)]
+    found = cpsbs_jax.sample(causal, prompts, method="sbs", k=2, max_new_tokens=3)
+    assert_scored_alike(causal, prompts, found)
+
+
+def planned(model, count, k, **options):
+    options = DrawOptions.of(options)
+    how = options.distribution, options.resources
+    examples = System(model, *how).read(examples_of(["a b"] * count))
+    return model.engine(Workload(*how, StochasticBeam(k), examples, 1)).batch
+
+
+def test_a_generous_limit_changes_neither_the_batch_nor_the_room(tiny_model):
+    batches = [planned(tiny_model, 100, k=10, max_new_tokens=limit) for limit in (256, 32_768)]
+    assert batches[0] == batches[1]
+    with mock.patch.object(compiled, "advance", wraps=compiled.advance) as advance:
+        cpsbs_jax.sample(tiny_model, ["a b"], method="ancestral", k=2, max_new_tokens=32_768)
+    assert {call.args[2].room for call in advance.call_args_list} == {hardware.CPU.first_room}
+
+
+def test_a_refusal_names_settings_that_fit(tiny_model):
+    def plan(k=1000, max_new_tokens=32_768, memory_gb=1.0):
+        return planned(tiny_model, 1, k=k, max_new_tokens=max_new_tokens, memory_gb=memory_gb)
+
+    for memory_gb, names in ((1.0, ["max_new_tokens", "k"]), (0.1, ["memory_gb"])):
+        with pytest.raises(ValueError, match="would fit") as refusal:
+            plan(memory_gb=memory_gb)
+        advice = dict(re.findall(r"(\w+) = ([\d.]+)", str(refusal.value).split(";")[1]))
+        assert list(advice) == names
+        for name, value in advice.items():
+            fitting = float(value) if name == "memory_gb" else int(value)
+            assert plan(**{"memory_gb": memory_gb, name: fitting}).units == 1
+
+
+def test_weights_that_no_device_holds_are_refused_unread(tiny_folder, monkeypatch):
+    monkeypatch.setattr("cpsbs_jax.engines.memory.device_bytes", lambda: 8000)
+    with pytest.raises(ValueError, match="model_shards = 4 would fit"):
+        cpsbs_jax.load(tiny_folder)
