@@ -1,0 +1,1 @@
+"""Adapters for other tools. Each needs an extra, which is imported only when it is used."""
