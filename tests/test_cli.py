@@ -84,7 +84,7 @@ def test_estimate_keeps_blank_lines_out_of_the_corpus_mean(cpsbs, small):
     assert means == [pytest.approx(np.mean(bleu)), pytest.approx([2, 2], abs=1e-4)]
     table = cpsbs("estimate", *small, *flags)[1].splitlines()
     assert table[-3].split()[:5] == ["mean", "pivotal", "ht", "bleu", f"{means[0]:.4f}"]
-    assert "one repeat gives no" in cpsbs("estimate", *small, "--repeats=1")[2]
+    assert "one repeat gives no" in cpsbs("estimate", *small, "--method=sbs", "--repeats=1")[2]
 
 
 def test_mbr_from_a_saved_file_equals_mbr_from_the_input(cpsbs, small):

@@ -62,7 +62,7 @@ def run(flags: ScorerFlags, options: RescoreOptions, text: TextFlags) -> None:
     if flags.language_model:
         model = load(flags.language_model, prefix="", **common)
         scorers.append(Scorer(model, flags.language_weight, "language"))
-    watch(Rescoring(saved, scorers, options), text.text_output)
+    watch(Rescoring(saved, scorers, options, flags), text.text_output)
 
 
 def _forward_model(flags: ScorerFlags, samples: str, saved: Saved, begun: StoredNotes) -> Model:

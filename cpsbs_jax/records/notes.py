@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cpsbs_jax.common import storage
-from cpsbs_jax.common.checked import listed
+from cpsbs_jax.common.checked import Checked, listed
 from cpsbs_jax.common.composed import Composed
 from cpsbs_jax.common.users_code import UsersCode
 from cpsbs_jax.data.example import Example, Source, have_references
@@ -55,7 +55,7 @@ class Notes:
         if code.digest:
             self.settings[f"{name}_sha256"], self.code[name] = code.digest, functions
 
-    def has_options(self, options: Composed, unused: Collection[str] = ()) -> None:
+    def has_options(self, options: Checked | Composed, unused: Collection[str] = ()) -> None:
         for name, value in options.values().items():
             if name in _FILES:
                 self.files += [own for own in listed(value) if isinstance(own, str | os.PathLike)]

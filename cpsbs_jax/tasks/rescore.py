@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
+from cpsbs_jax.common.checked import Checked
 from cpsbs_jax.common.composed import Composed, group
 from cpsbs_jax.data.options import FileOptions
 from cpsbs_jax.engines.input_warnings import InputWarnings
@@ -72,7 +73,15 @@ class Rescoring(Job[Rescored]):
     options: RescoreOptions
     warnings: list[str]
 
-    def __init__(self, saved: Saved, scorers: Sequence[Scorer], options: RescoreOptions):
+    def __init__(
+        self,
+        saved: Saved,
+        scorers: Sequence[Scorer],
+        options: RescoreOptions,
+        flags: Checked | None = None,
+    ):
+        """`flags` are those with which the command loaded the scorers."""
+        self._flags = flags
         self._saved, self._scorers, self.options = saved, scorers, options
         self.saved, self.output = saved, options.output
         self.examples, self.warnings = saved.examples, list(saved.warnings)
@@ -87,6 +96,8 @@ class Rescoring(Job[Rescored]):
     def describe(self, notes: Notes) -> None:
         models = [scorer.model for scorer in self._scorers]
         notes.has_options(self.options)
+        if self._flags:
+            notes.has_options(self._flags, unused=["revision"])
         notes.has_saved(self._saved)
         for model in models:
             notes.reads_model(model)
