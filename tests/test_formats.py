@@ -10,6 +10,8 @@ import pytest
 import cpsbs_jax
 from cpsbs_jax.records.saved import Saved
 from experiments.__main__ import launch
+from tests.servers import Mock, Toy, serving
+from tests.servers import flags as server_flags
 from tests.support import ROOT, records
 
 FORMATS = ROOT / "tests" / "fixtures" / "formats"
@@ -195,3 +197,16 @@ def test_an_interrupted_run_of_the_third_release_resumes(cpsbs, name):
         assert [s["text"] for s in last.get("samples", ())][:2] == [
             s["text"] for s in stored.get("samples", ())
         ][:2]
+
+
+def test_a_servers_job_of_the_third_release_opens_and_is_drawn_again(cpsbs):
+    """Nothing in its notes shows that the server still holds the same model."""
+    shutil.copytree(FORMATS / "1-edition-3-server", ".", dirs_exist_ok=True)
+    begun, stored = Path("served").read_bytes(), cpsbs_jax.read_records("served.whole")
+    with serving(Mock(Toy(), "vllm", "processed")) as url:
+        status, _, err = cpsbs("sample", *server_flags("toy", url), "--k=4", "--output=served")
+    assert status == 0 and Path("served.old").read_bytes() == begun, err
+    again = cpsbs_jax.read_records("served")
+    assert [[h.tokens for h in s.hypotheses] for s in again] == [
+        [h.tokens for h in s.hypotheses] for s in stored
+    ]

@@ -235,8 +235,9 @@ def test_long_prompts_are_read_one_at_a_time(tiny_model):
     program = cpsbs_jax.decode.lower(
         tiny_model.decoder, tiny_model.params, prompts, keys, BeamSearch(2), max_new_tokens=2
     )
-    assert program.compile().memory_analysis().temp_size_in_bytes < 2 * tiny_model.network.attention_bytes(
-        4096
+    assert (
+        program.compile().memory_analysis().temp_size_in_bytes
+        < 2 * tiny_model.network.attention_bytes(4096)
     )
 
 

@@ -136,7 +136,8 @@ def _changed_in_0_4(stored: StoredNotes, notes: Notes, records: Path) -> bool:
         # A user's metric no longer has control variates, and one mean has one estimator.
         or _any_line(records, f'"estimator": "controlled", "metric": "(?!{_CONTROLLED}")')
         or settings.get("features")
-        or (command == "estimate" and _our_limit_cut(settings, records))
+        # Only outputs that our own limit cut gave an estimate a bracket.
+        or (command == "estimate" and _any_line(records, '"unfinished": [1-9].*"bracket"'))
     )
     return bool(is_drawn_otherwise or is_graded_otherwise)
 
@@ -149,11 +150,6 @@ def _writes_less_than_text(model: Model) -> bool:
 
 def _hid_a_thought(model: Model) -> bool:
     return any(re.fullmatch(_NEW_THOUGHT, control) for control in model.tokenizer.pieces.controls)
-
-
-def _our_limit_cut(settings: StoredNotes, records: Path) -> bool:
-    is_ours = settings.get("max_new_tokens", DEFAULT_LIMIT) == DEFAULT_LIMIT
-    return is_ours and not settings.get("cut") and _any_line(records, '"unfinished": [1-9]')
 
 
 def _any_line(records: Path, pattern: str) -> bool:
@@ -171,6 +167,10 @@ def _changed_in_0_3(stored: StoredNotes, notes: Notes, records: Path) -> bool:
         or any(not each.golds and each.prompt for each in notes.graded)
         or any(
             is_unspaced(own) or composed(own) != own for each in references for own in each or ()
+        )
+        or (
+            settings.get("max_new_tokens") == DEFAULT_LIMIT
+            and _any_line(records, '"unfinished": [1-9]')
         )
         or settings.get("choices")
         or stored.get("table", {}).keys() & {"system", "shots"}
