@@ -26,6 +26,7 @@ from cpsbs_jax.tasks.estimate.options import EstimateOptions
 from cpsbs_jax.tasks.estimate.recorder import EstimateRecorder
 from cpsbs_jax.tasks.job import Job, run
 from cpsbs_jax.tasks.mbr import Deciding, MbrOptions
+from cpsbs_jax.tasks.paired_runs import Graded
 from cpsbs_jax.tasks.pipeline.job import Evaluation
 from cpsbs_jax.tasks.rescore import RescoreOptions, Rescoring, Scorer
 from cpsbs_jax.tasks.sample import SampleOptions, Sampling
@@ -144,9 +145,13 @@ def answers(
 
 
 def compare(
-    a: Stored[Estimate | Answers | Decision],
-    b: Stored[Estimate | Answers | Decision],
-    *,
+    a: Stored[Graded],
+    b: Stored[Graded],
+    *more: Stored[Graded],
+    metric: str | None = None,
+    margin: float | None = None,
+    on_these_inputs: bool = False,
+    lower_is_better: bool = False,
     output: paths.Name | None = None,
     overwrite: bool = False,
     encoding: str = "utf-8",
@@ -156,9 +161,18 @@ def compare(
     Args:
         a: The records of `estimate`, of `answers`, or of `mbr` with references; or their file.
         b: The same for another model or prompt. Inputs pair up by id, or else by line.
+        *more: Further runs, each of which is set against a. The intervals then hold all at once.
+        metric: The one that comes first, and so decides.
+        margin: With it, each run's first record has a `verdict`: "pass" if it is worse than a by
+            less than this, "fail" if by more, and "undecided" if the interval allows both.
+        on_these_inputs: The verdict goes by `interval`, and not by `interval_over_inputs`.
+        lower_is_better: For a first metric whose better side is not known.
         output: A file to write the records to as well.
         overwrite: Whether to replace that file, if it holds something else.
-        encoding: That of the two files.
+        encoding: That of the runs' files.
+
+    Returns:
+        One record for each run after the first and each metric, in that order.
 
     Example:
         >>> a = cpsbs_jax.answers(references=["Paris"], samples=[{"texts": ["Paris", "Paris"]}])
@@ -166,10 +180,19 @@ def compare(
         >>> round(cpsbs_jax.compare(a, b)[0].difference, 2)
         0.5
     """
-    found, notes = comparing.compare(a, b, output, encoding, overwrite)
+    given = {
+        "metric": metric,
+        "margin": margin,
+        "on_these_inputs": on_these_inputs,
+        "lower_is_better": lower_is_better,
+        "output": output,
+        "overwrite": overwrite,
+        "encoding": encoding,
+    }
+    records, notes = comparing.compare([a, b, *more], comparing.CompareOptions.of(given))
     for note in notes:
         warnings.warn(note, stacklevel=2)
-    return Results(found)
+    return Results(records)
 
 
 @takes(signatures.MbrCall)

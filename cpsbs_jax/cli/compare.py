@@ -1,38 +1,40 @@
-"""The paired difference between two outputs of estimate, answers or mbr, with two intervals."""
+"""Outputs of estimate, answers or mbr against a first one, with intervals and a verdict."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from cpsbs_jax.cli import terminal
-from cpsbs_jax.cli.display import Display, show_sentence
-from cpsbs_jax.common.checked import option
-from cpsbs_jax.data.options import FileOptions
-from cpsbs_jax.records import paths, summary
-from cpsbs_jax.records.kinds import Comparison
-from cpsbs_jax.records.notices import WARNINGS
-from cpsbs_jax.tasks.compare import compare
+from cpsbs_jax.cli.display import show_comparisons
+from cpsbs_jax.common.checked import Checked, option
+from cpsbs_jax.records import paths
+from cpsbs_jax.records.notices import warning_text
+from cpsbs_jax.tasks.compare import MOST_RUNS, CompareOptions, compare
+from cpsbs_jax.tasks.verdicts import exit_status
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class CompareFlags(FileOptions):
-    title = "Other flags"
+class RunFlags(Checked):
+    title = "The input"
     a: str | None = option(None, str, "A file from `cpsbs estimate`, `answers` or `mbr`.")
-    b: str | None = option(None, str, "Another, on the same inputs. The difference is a − b.")
-    output: str | None = option(None, str, "A JSON Lines file, or -; without it, a table is shown.")
-    overwrite: bool = option(False, bool, "Replace an output that holds something else.")
+    b: Sequence[str] = option(
+        (),
+        tuple,
+        f"Another, on the same inputs. Give it up to {MOST_RUNS - 1} times. A difference is a − b.",
+    )
 
 
-EXAMPLE = "cpsbs compare --a=one.jsonl --b=other.jsonl"
-COMMON = "a", "b", "output"
-FLAGS = (CompareFlags,)
+EXAMPLE = "cpsbs compare --a=one.jsonl --b=other.jsonl --margin=0.02"
+COMMON = "a", "b", "margin", "metric", "output"
+FLAGS = RunFlags, CompareOptions
 
 
-def run(own: CompareFlags) -> None:
-    if not (own.a and own.b):
+def run(runs: RunFlags, options: CompareOptions) -> int:
+    if not (runs.a and runs.b and all(runs.b)):
         raise ValueError("--a and --b are required")
-    found, notes = compare(own.a, own.b, own.output, own.encoding, own.overwrite)
-    Display(Comparison, has_rows=not own.output).add(found)
-    if own.output not in paths.STANDARD_OUTPUT:
-        show_sentence(summary.verdict(found[0]))
-    codes = dict.fromkeys(code for record in found for code in record.warnings)
-    for note in [*notes, *(WARNINGS.get(code, code) for code in codes)]:
+    records, notes = compare([runs.a, *runs.b], options)
+    if options.output.output not in paths.STANDARD_OUTPUT:
+        show_comparisons(records, has_table=not options.output.output)
+    codes = dict.fromkeys(code for record in records for code in record.warnings)
+    for note in [*notes, *map(warning_text, codes)]:
         terminal.say(f"warning: {note}")
+    return exit_status(records)

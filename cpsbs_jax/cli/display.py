@@ -16,6 +16,7 @@ from cpsbs_jax.records.kinds import (
     Decision,
     Estimate,
     Figure,
+    Gap,
     Rescored,
     Sample,
     Score,
@@ -33,6 +34,10 @@ _LAYOUTS = {
     Comparison: (
         "{:<16} {:>9} {:>9} {:>10}  {:<20} {:<20} {}",
         *("metric", "a", "b", "a - b", HERE, ELSEWHERE, ""),
+    ),
+    Gap: (
+        "{} {:<16} {:>9} {:>9} {:>10}  {:<20} {}",
+        *("line", "metric", "a", "b", "a - b", "95% interval", ""),
     ),
     Decision: ("{} {:>9}  {}", "line", "utility", "text"),
     Rescored: ("{} {:>9}  {}", "line", "score", "text"),
@@ -79,6 +84,13 @@ class Display:
                 show_sentence(sentence)
 
 
+def show_comparisons(comparisons: Sequence[Comparison], has_table: bool = True) -> None:
+    """The table of gaps, and the result in words."""
+    Display(Comparison, has_table).add(comparisons)
+    if comparisons:
+        show_sentence(summary.verdict(comparisons[0]))
+
+
 def show_sentence(sentence: str) -> None:
     _show("{}", [("",), *((line,) for line in textwrap.wrap(printable(sentence), 100))])
 
@@ -108,6 +120,8 @@ def _rows(record: AnyRecord) -> Iterator[tuple]:
         yield label, len(record.tokens), _figure(record.log_prob), _figure(record.model_log_prob)
     elif isinstance(record, Estimate):
         yield from ((label, *row) for row in _estimate_rows(record))
+    elif isinstance(record, Gap):
+        yield from ((label, *row) for row in _gap_rows(record))
     elif isinstance(record, Answers):
         correct: dict = dict(record.correct or {})
         best = (
@@ -131,6 +145,13 @@ def _comparison_rows(gap: Comparison) -> Iterator[tuple]:
         yield metric, *figures, *spans, remarks
 
 
+def _gap_rows(gap: Gap) -> Iterator[tuple]:
+    remarks = _remarks(gap, *(code.replace("_", " ") for code in gap.warnings))
+    for metric, part in _components(gap.metric, gap.difference):
+        figures = (_figure(_part(figure, part)) for figure in (gap.a, gap.b, gap.difference))
+        yield metric, *figures, _span(gap.interval, part), remarks
+
+
 def _estimate_rows(record: Estimate) -> Iterator[tuple]:
     notes = ["biased"] * (not record.unbiased) + [w.replace("_", " ") for w in record.warnings]
     for metric, part in _components(record.metric, record.estimate):
@@ -146,7 +167,7 @@ def _mean_rows(mean: Estimate) -> Iterator[tuple]:
         yield metric, _figure(_part(mean.estimate, part)), *spans, remarks
 
 
-def _remarks(record: Estimate | Comparison, *others: str | bool | None) -> str:
+def _remarks(record: Estimate | Comparison | Gap, *others: str | bool | None) -> str:
     remarks = [not record.unbiased and "biased", *others]
     return ", ".join(remark for remark in remarks if isinstance(remark, str))
 

@@ -1,7 +1,8 @@
 """The `cpsbs` command.
 
 Each subcommand is a module of this folder. It has a docstring, an `EXAMPLE`, the groups of its
-`FLAGS`, the names of the `COMMON` ones, and `run`, which takes an instance of each group.
+`FLAGS`, the names of the `COMMON` ones, and `run`, which takes an instance of each group. It
+may return an exit status.
 """
 
 import importlib
@@ -31,18 +32,19 @@ def main() -> None:
     sys.exit(process.exit_status(lambda: dispatch(sys.argv[1:])))
 
 
-def dispatch(arguments: Sequence[str]) -> None:
+def dispatch(arguments: Sequence[str]) -> int | None:
+    """Runs a command, and gives its exit status if it has one."""
     from cpsbs_jax.cli import flags, help
 
     name, *rest = arguments or ["--help"]
     if name == "help" or help.is_wanted(arguments):
         asked = [command for command in arguments[:2] if command in COMMANDS]
         print(_help_on(asked[0]) if asked else _overview())
-    elif name not in COMMANDS:
+        return None
+    if name not in COMMANDS:
         raise ValueError(f"expected a command first, one of {', '.join(COMMANDS)}; got {name!r}")
-    else:
-        command = _module(name)
-        command.run(*flags.parse(command.FLAGS, rest))
+    command = _module(name)
+    return command.run(*flags.parse(command.FLAGS, rest))
 
 
 def _module(name: str) -> ModuleType:

@@ -27,11 +27,11 @@ def be_repeatable() -> None:
         os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true".strip()
 
 
-def exit_status(command: Callable[[], None]) -> int:
+def exit_status(command: Callable[[], int | None]) -> int:
     """Runs a command. What a user can cause and mend gets one line, and no traceback."""
     forget_warnings()
     try:
-        command()
+        status = command()
         sys.stdout.flush()
     except BrokenPipeError:
         # Python flushes once more on its way out, and would complain.
@@ -45,4 +45,4 @@ def exit_status(command: Callable[[], None]) -> int:
             raise
         say("error: the device ran out of memory; lower --memory_gb or --batch_size")
         return 1
-    return 0
+    return status or 0

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence, Sized
 from typing import Any, Literal, NamedTuple
 
+from cpsbs_jax.common import storage
 from cpsbs_jax.common.line_warnings import input_name
 from cpsbs_jax.data.choices import Choices
 from cpsbs_jax.text.chat import Message
@@ -13,6 +14,7 @@ from cpsbs_jax.text.thoughts import Thought
 # Text, chat messages, token ids that are taken as they are, or the path of an audio file.
 Source = str | Sequence[Message] | Sequence[int] | os.PathLike[str]
 Id = str | int  # from a table's id_field
+_LONGEST_CLUSTER = 64  # characters, as many as its digest has
 
 
 class Form(NamedTuple):
@@ -34,6 +36,7 @@ class Example:
     text: str = ""  # the question as records and metrics show it, once that is known
     choices: Choices | None = None  # its own options; the references are then their labels
     group: str | None = None
+    cluster: str | None = None  # rows with the same one are one draw from the world
     in_thought: bool = False  # whether the prompt opens a thought, which the output has to close
     thought_end: str | None = None  # the user's own mark; `in_thought` is then set too
     ids: Sized = ()  # the prompt as one model reads it, once a `System` has; empty if it is blank
@@ -42,6 +45,15 @@ class Example:
     def name(self) -> str:
         """What its user knows it by."""
         return input_name(self.line, self.id, is_table=bool(self.row))
+
+    @property
+    def prompt_sha256(self) -> str | None:
+        """What tells it from another input with the same `text`, if anything could."""
+        messages = self.question if isinstance(self.question, list) else []
+        is_chat = len(messages) > 1 and isinstance(messages[0], Mapping)
+        if not is_chat and not self.choices:
+            return None
+        return storage.digest([messages if is_chat else self.text, self.choices])
 
     @property
     def golds(self) -> list[str]:
@@ -63,6 +75,11 @@ class Example:
     def after_thought(self, text: str) -> str | None:
         """What follows any thought in one of its outputs; None if the thought never ends."""
         return self.thought.answer(text)
+
+
+def cluster_name(value: str) -> str:
+    """A cluster as records hold it: its value, or the digest of a long one."""
+    return value if len(value) <= _LONGEST_CLUSTER else storage.digest(value)
 
 
 def have_references(examples: Sequence[Example]) -> bool:

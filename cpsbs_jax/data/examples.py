@@ -8,7 +8,7 @@ from typing import cast
 
 from cpsbs_jax.common.checked import listed
 from cpsbs_jax.data.choices import Choices, Key, gold_labels
-from cpsbs_jax.data.example import Example, Form, Source
+from cpsbs_jax.data.example import Example, Form, Source, cluster_name
 from cpsbs_jax.data.fields import Fields
 from cpsbs_jax.data.options import Table, TableOptions
 from cpsbs_jax.data.prompts import introduced
@@ -125,7 +125,15 @@ def _of_row(line: int, row: Fields, options: TableOptions) -> Example:
         choices=choices,
         form=_form(row, options),
         group=options.group_field and ", ".join(row.items(options.group_field)),
+        cluster=_cluster(row, options),
     )
+
+
+def _cluster(row: Fields, options: TableOptions) -> str | None:
+    """A row with a blank cell is in no cluster. A passage is too long for every record to hold."""
+    if not options.cluster_field or row.is_blank([options.cluster_field]):
+        return None
+    return cluster_name(", ".join(row.items(options.cluster_field)))
 
 
 def _shown(question: str | list[Message] | None) -> str:

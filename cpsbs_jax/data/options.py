@@ -50,6 +50,9 @@ class TableOptions(FileOptions):
     regex_field: str | None = option(None, str, "The field with each row's own --regex.")
     json_schema_field: str | None = option(None, str, "The field with each row's own schema.")
     group_field: str | None = option(None, str, "Also give corpus means for each of its values.")
+    cluster_field: str | None = option(
+        None, str, "Rows with the same value here, such as a passage, count as one draw."
+    )
     system: str | None = option(None, str, "A system message.")
     thought_end: str | None = option(
         None, str, "Only what follows this mark is the answer. </think> and its like need no flag."

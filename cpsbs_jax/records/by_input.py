@@ -1,13 +1,23 @@
 """Which input each record is for, and whether records are those of one whole run."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from cpsbs_jax.common.line_warnings import input_name
-from cpsbs_jax.records.kinds import Answers, Comparison, Decision, Estimate, Rescored, Sample, Score
+from cpsbs_jax.records.kinds import (
+    Answers,
+    Comparison,
+    Decision,
+    Estimate,
+    Gap,
+    Rescored,
+    Sample,
+    Score,
+)
 
-OfInput: TypeAlias = Sample | Score | Estimate | Answers | Decision | Rescored
+OfInput: TypeAlias = Sample | Score | Estimate | Answers | Decision | Rescored | Gap
 AnyRecord: TypeAlias = OfInput | Comparison
 RunNotes: TypeAlias = Mapping[str, object]
 
@@ -55,6 +65,18 @@ def notes_part(notes: RunNotes, name: str) -> Mapping[str, object]:
     return part if isinstance(part, Mapping) else {}
 
 
+def comparisons_in(records: Iterable[object], notes: RunNotes) -> list[Comparison]:
+    """Those of `compare`, which are its records, or those in the notes of a finished `versus`."""
+    known = {field.name for field in dataclasses.fields(Comparison)}
+    noted = notes.get("comparisons")
+    return [record for record in records if isinstance(record, Comparison)] or [
+        Comparison(**{name: each[name] for name in each.keys() & known})
+        if isinstance(each, dict)
+        else each
+        for each in (noted if isinstance(noted, list) and not is_unfinished(notes) else ())
+    ]
+
+
 def is_of_table(notes: RunNotes) -> bool:
     """Whether the run's inputs were a table's rows."""
     parts = (notes_part(notes, name) for name in ("sampled", "table", "settings"))
@@ -74,4 +96,6 @@ def _has_result(record: OfInput) -> bool:
         return bool(record.answers or record.samples or record.correct)
     if isinstance(record, Estimate):
         return record.estimate is not None or bool(record.values)
+    if isinstance(record, Gap):
+        return record.term is not None
     return bool(record.tokens if isinstance(record, Score) else record.top)

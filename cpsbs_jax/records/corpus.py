@@ -8,8 +8,9 @@ import numpy as np
 from cpsbs_jax.estimators.intervals import pooling
 from cpsbs_jax.estimators.intervals.finding import holding, inside
 from cpsbs_jax.estimators.intervals.pooling import Term, brackets_of, weighted
-from cpsbs_jax.grading.corpus_scores import CorpusScore, middle_95
+from cpsbs_jax.grading.corpus_scores import middle_95
 from cpsbs_jax.grading.metrics import SACREBLEU_METRICS
+from cpsbs_jax.records.clusters import JackknifedScore
 from cpsbs_jax.records.kinds import Answers, Decision, Estimate, as_figure, as_pair
 from cpsbs_jax.records.terms import POOLED_WER, Name, is_unknown, limits_of, range_of, terms_of
 from cpsbs_jax.text.thoughts import after_thought
@@ -160,11 +161,11 @@ def _never_falling(means: list[Estimate]) -> list[Estimate]:
     return means
 
 
-def scores_of(chosen: list[Decision]) -> dict[str, CorpusScore]:
+def scores_of(chosen: list[Decision]) -> dict[str, JackknifedScore]:
     """By metric, for choices that have references."""
     texts = [after_thought(d.text, bool(d.in_thought), d.thought_end) or "" for d in chosen]
     references = [each.references for each in chosen]
     return {
-        metric: CorpusScore(metric, chosen[0].tokenize or "13a", texts, references)
+        metric: JackknifedScore(metric, chosen[0].tokenize or "13a", texts, references)
         for metric in (SACREBLEU_METRICS if chosen else ())
     }

@@ -9,7 +9,16 @@ from cpsbs_jax.records.terms import chances_of
 
 Row = dict[str, Figure]
 # Too long for a cell.
-_LEFT_OUT = ("samples", "values", "messages", "hypotheses", "pass_at", "majority_at", "correct")
+_LEFT_OUT: tuple[str, ...] = (
+    "samples",
+    "values",
+    "messages",
+    "hypotheses",
+    "pass_at",
+    "majority_at",
+    "correct",
+)
+_LEFT_OUT += ("term", "gained", "lost", "prompt_sha256")
 
 
 def rows_of(record: object) -> Iterator[Row]:
@@ -24,6 +33,8 @@ def rows_of(record: object) -> Iterator[Row]:
     for name, value in fields.items():
         if name.startswith("interval") or name == "bounds":
             row |= _pair(name, value)
+        elif name in ("kl", "total_variation"):
+            row[name] = value["estimate"]
         elif name not in _LEFT_OUT:
             row[name] = value
     if isinstance(record, Sample) and record.hypotheses:

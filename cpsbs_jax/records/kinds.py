@@ -158,6 +158,8 @@ class Estimate:
     effort: float | None = added()  # under `corpus_error`: one over the weight of a draw
     # Of a corpus mean of `answers`: on how many inputs only more budget would settle the figure.
     unsettled: int | None = added()
+    cluster: str | None = added()  # inputs with the same one are one draw from the world
+    prompt_sha256: str | None = added()  # where `source` is not all that the model was asked
 
 
 class Chance(TypedDict):
@@ -183,6 +185,7 @@ class Answer(TypedDict):
 class WeightedText(TypedDict):
     text: str
     weight: float
+    cut: NotRequired[bool]  # by the length limit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -211,6 +214,83 @@ class Answers:
     timed_out: int | None = added()  # texts on which the metric ran out of time
     effort: float | None = added()  # under `corpus_error`: one over the weight of a draw
     lost_mass: float | None = added()  # see `Sample`
+    cluster: str | None = added()  # these two are as for an estimate
+    prompt_sha256: str | None = added()
+
+
+class StoredTerm(TypedDict):
+    """A `Term`, from `terms.stored`. None stands for what is infinite or not known."""
+
+    estimate: Figure
+    variance: Figure
+    freedom: NotRequired[float]
+    excess: list[Figure]
+    bracket: NotRequired[list[Figure]]
+    bounds: NotRequired[list[Figure]]
+    weight: NotRequired[float]
+    bias: NotRequired[Figure]
+
+
+class MovedOutput(TypedDict):
+    """An output whose probability differs between two systems."""
+
+    text: str
+    a: float  # its probability under a
+    b: float
+    grade: Figure
+    cut: NotRequired[bool]  # by the length limit
+
+
+@dataclasses.dataclass(frozen=True)
+class Gap:
+    """The difference a − b in one metric on one input, from `versus`."""
+
+    line: int
+    metric: str
+    difference: Figure = None
+    interval: list[Figure] | None = None  # 95%
+    a: Figure = None
+    b: Figure = None
+    unbiased: bool = True
+    warnings: list[str] = dataclasses.field(default_factory=list)  # keys of WARNINGS
+    term: StoredTerm | None = None  # all that the mean needs of the gap; a blank line has none
+    id: Id | None = added()
+    source: str | None = added()
+    references: list[str] = added(list)
+    group: str | None = added()
+    cluster: str | None = added()  # these two are as for an estimate
+    prompt_sha256: str | None = added()
+    metric_range: list[float] | None = added()  # where the metric's name does not say it
+    a_unfinished_mass: float | None = added()  # of the outputs that the length limit cut
+    b_unfinished_mass: float | None = added()
+    budget: int | None = added()  # that each side got
+    paired_by: str | None = added()  # "outputs" if each was scored under both, or else "rows"
+    kl: StoredTerm | None = added()  # KL(a‖b) in nats; its estimate is None if it is infinite
+    total_variation: StoredTerm | None = added()
+    gained: list[MovedOutput] = added(list)  # the outputs that b favours most, against a
+    lost: list[MovedOutput] = added(list)  # and those that a does
+
+
+class MeanFigure(TypedDict):
+    estimate: float | None  # None if it is infinite
+    interval: list[Figure] | None  # 95%, on these inputs
+
+
+class ComparedRow(TypedDict, total=False):
+    """One input of a comparison."""
+
+    input: Id | None  # its id, or else its line
+    source: str | None
+    references: list[str]
+    texts: list[str | None]  # each run's likeliest answer or chosen output
+    a: float
+    a_interval: list[Figure] | None
+    b: float
+    b_interval: list[Figure] | None
+    difference: float
+    difference_interval: list[Figure] | None
+    gained: list[MovedOutput]
+    lost: list[MovedOutput]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -231,10 +311,24 @@ class Comparison:
     b_unfinished_mass: float | None = added()
     names: list[str] = added(list)  # of a and b
     of_choices: bool | None = added()  # it compares corpus scores of `mbr`
+    clusters: int | None = added()  # if they are fewer than the inputs
+    unreached: int | None = added()  # more inputs, which `versus` stopped before
+    level: float | None = added()  # of each interval, if it is above 95% so that several hold
+    paired_by: str | None = added()  # of `versus`: "outputs" or "rows"
+    kl: MeanFigure | None = added()  # these two are means over the inputs, if paired by outputs
+    total_variation: MeanFigure | None = added()
     # On the first metric's record alone.
+    verdict: str | None = added()  # pass, fail or undecided
+    margin: float | None = added()
+    on_these_inputs: bool | None = added()  # the verdict goes by `interval`
+    lower_is_better: bool | None = added()  # as the user said
+    # Either would settle an undecided verdict, if the gap stayed as it is.
+    budget_needed: int | None = added()  # so many times as much
+    inputs_needed: int | None = added()  # so many in all
     settings: list[dict[str, str]] = added(list)  # of a and b, in words
     higher: list[int] = added(list)  # on how many inputs a is higher, and on how many b is
-    rows: list[dict[str, Any]] = added(list)  # the inputs on which they differ most
+    clearly_higher: list[int] = added(list)  # the same, where an input's interval excludes 0
+    rows: list[ComparedRow] = added(list)  # the inputs that clearly moved, and then the largest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -255,6 +349,8 @@ class Decision:
     group: str | None = added()
     in_thought: bool | None = added()  # as for a sample
     thought_end: str | None = added()
+    cluster: str | None = added()  # these two are as for an estimate
+    prompt_sha256: str | None = added()
 
 
 @dataclasses.dataclass(frozen=True)

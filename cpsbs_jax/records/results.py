@@ -7,11 +7,18 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from cpsbs_jax.records import paths, summary, words
-from cpsbs_jax.records.by_input import AnyRecord, RunNotes, by_input, is_unfinished, refuse_joined
+from cpsbs_jax.records.by_input import (
+    AnyRecord,
+    RunNotes,
+    by_input,
+    comparisons_in,
+    is_unfinished,
+    refuse_joined,
+)
 from cpsbs_jax.records.corpus import Corpus
 from cpsbs_jax.records.flat import Row, rows_of
 from cpsbs_jax.records.jsonl import each_record, notes_of
-from cpsbs_jax.records.kinds import Answers, Decision, Estimate, Figure
+from cpsbs_jax.records.kinds import Answers, Comparison, Decision, Estimate, Figure
 
 if TYPE_CHECKING:
     import pandas
@@ -50,6 +57,11 @@ class Results(list[Record]):
         """The result in a plain sentence, as at the top of its page."""
         records = cast(list[AnyRecord], self)
         return summary.headline(records, means_shown(records, self.notes), self.notes)
+
+    @property
+    def comparisons(self) -> list[Comparison]:
+        """Of `versus`: one for each metric, as `compare` gives them."""
+        return comparisons_in(self, self.notes)
 
     def to_pandas(self) -> "pandas.DataFrame":
         """A row for each record, or for samples a row for each hypothesis. It needs pandas."""

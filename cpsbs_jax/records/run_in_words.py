@@ -94,7 +94,7 @@ def purpose(notes: RunNotes) -> str:
 
 def what_was_run(notes: RunNotes) -> dict[str, str]:
     """Every setting that can change a result, by its name in words."""
-    every = _settings(notes)
+    every = settings_in_force(notes)
     shown = {}
     for name in [*_SETTINGS, *(name for name in every if name not in _SETTINGS)]:
         value = every.get(name)
@@ -120,7 +120,8 @@ def stored_without_folders(shown: Mapping[str, str]) -> dict[str, str]:
     return cleaned
 
 
-def _settings(notes: RunNotes) -> dict[str, object]:
+def settings_in_force(notes: RunNotes) -> dict[str, object]:
+    """Those that are not None, with those of saved samples and the default normal form."""
     every: dict[str, object] = {}
     for part in ("sampled", "files", "table", "settings"):
         given = notes_part(notes, part).items()

@@ -11,6 +11,7 @@ from cpsbs_jax.records.by_input import (
     OfInput,
     RunNotes,
     by_input,
+    comparisons_in,
     is_skipped,
     is_unfinished,
 )
@@ -42,8 +43,8 @@ def headline(records: Sequence[AnyRecord], means: Sequence[Estimate], notes: Run
         )
     if not records:
         return "There are no records."
-    if isinstance(records[0], Comparison):
-        return verdict(records[0])
+    if comparisons := comparisons_in(records, notes):
+        return verdict(comparisons[0])
     used = [of_input for of_input in inputs if not is_skipped(of_input)]
     if means and means[0].method != "mbr":
         return of_mean(means[0])

@@ -11,7 +11,16 @@ from cpsbs_jax.estimators.intervals.bounds import Range
 from cpsbs_jax.estimators.intervals.pooling import Term
 from cpsbs_jax.estimators.intervals.single_run import ENOUGH_RUNS
 from cpsbs_jax.grading.metrics import RANGES
-from cpsbs_jax.records.kinds import Answers, Chance, Estimate, Figure, ends_of
+from cpsbs_jax.records.kinds import (
+    Answers,
+    Chance,
+    Estimate,
+    Figure,
+    Gap,
+    StoredTerm,
+    as_figure,
+    ends_of,
+)
 
 CORRECT, MAJORITY_CORRECT, POOLED_WER = "correct", "majority_correct", "pooled_wer"
 _NEVER_NEGATIVE = ("entropy", "length", "kl", "probability", "wer", POOLED_WER)
@@ -28,7 +37,7 @@ class Name(NamedTuple):
 
 def range_of(metric: str, record: object = None) -> Range | None:
     """What a metric's values lie within, by its name or as one of its records says."""
-    if isinstance(record, Estimate) and record.metric_range:
+    if isinstance(record, Estimate | Gap) and record.metric_range:
         return record.metric_range[0], record.metric_range[1]
     is_chance = metric in (CORRECT, MAJORITY_CORRECT) or metric.startswith(("pass@", "maj@"))
     return (0.0, 1.0) if is_chance else RANGES.get(metric)
@@ -36,8 +45,12 @@ def range_of(metric: str, record: object = None) -> Range | None:
 
 def limits_of(record: Estimate) -> Range:
     """What no interval for its metric may pass. Either end may be infinite."""
-    least = 0.0 if record.metric in _NEVER_NEGATIVE else -math.inf
-    return range_of(record.metric, record) or (least, math.inf)
+    return range_of(record.metric, record) or least_and_most(record.metric)
+
+
+def least_and_most(metric: str) -> Range:
+    """For a metric with no known range."""
+    return 0.0 if metric in _NEVER_NEGATIVE else -math.inf, math.inf
 
 
 def chances_of(record: Answers) -> dict[str, Chance]:
@@ -75,6 +88,41 @@ def is_unknown(record: Estimate | Answers) -> bool:
     has_figure = record.correct if isinstance(record, Answers) else record.estimate
     causes = "no_survivor", "no_texts", "metric_timeout"
     return has_figure is None and any(cause in record.warnings for cause in causes)
+
+
+def stored(term: Term) -> StoredTerm:
+    """A term as a record holds it."""
+    fields: StoredTerm = {
+        "estimate": as_figure(term.estimate),
+        "variance": as_figure(term.variance),
+        "excess": as_figure(term.excess),
+    }
+    if math.isfinite(term.freedom):
+        fields["freedom"] = float(term.freedom)
+    if (term.bracket != term.estimate).any():
+        fields["bracket"] = as_figure(term.bracket)
+    if term.bounds is not None:
+        fields["bounds"] = as_figure(term.bounds)
+    if term.weight != 1:
+        fields["weight"] = float(term.weight)
+    if np.any(term.bias):
+        fields["bias"] = as_figure(term.bias)
+    return fields
+
+
+def restored(fields: StoredTerm) -> Term:
+    """The term that was `stored`."""
+    estimate, excess = np.array(fields["estimate"], float), np.array(fields["excess"], float)
+    return Term(
+        estimate,
+        np.array(fields["variance"], float),
+        fields.get("freedom", math.inf),
+        np.where(np.isnan(excess), np.inf, excess),
+        ends_of(fields.get("bracket") or [estimate, estimate]),
+        ends_of(fields["bounds"]) if "bounds" in fields else None,
+        fields.get("weight", 1.0),
+        np.array(fields.get("bias", 0.0)),
+    )
 
 
 def _of_estimate(record: Estimate) -> Term:

@@ -86,12 +86,16 @@ def explained(metric: str, of_choices: bool = False) -> tuple[str, str]:
     return (_OF_CHOICES if of_choices else _METRICS).get(metric, users)
 
 
+def is_ours(metric: str | None) -> bool:
+    """Whether a metric is built in, and not a user's function."""
+    return metric is None or metric in _METRICS or metric.startswith(("pass@", "maj@"))
+
+
 def better_sign(metric: str) -> int | None:
     """1 if a higher value is better, and −1 if a lower is. A user's own metric may be either."""
     if metric in _LOWER_IS_BETTER:
         return -1
-    is_known = metric in _METRICS or metric.startswith(("pass@", "maj@"))
-    return 1 if is_known and metric not in _NO_BETTER_SIDE else None
+    return 1 if is_ours(metric) and metric not in _NO_BETTER_SIDE else None
 
 
 def number(value: Figure) -> str:

@@ -1,175 +1,184 @@
-"""From two evaluations on the same inputs to their paired differences."""
+"""From stored evaluations on the same inputs to the differences of each from the first."""
 
 import dataclasses
 import os
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from cpsbs_jax.common import storage
+from cpsbs_jax.common.checked import option
+from cpsbs_jax.common.composed import Composed, group
 from cpsbs_jax.data.example import Example
-from cpsbs_jax.data.pairing import first_mismatch
-from cpsbs_jax.estimators.intervals import pooling
+from cpsbs_jax.data.options import FileOptions
 from cpsbs_jax.estimators.intervals.bounds import Range
+from cpsbs_jax.estimators.intervals.gaps import RISK, Gaps
 from cpsbs_jax.estimators.intervals.pooling import Term
-from cpsbs_jax.grading.corpus_scores import middle_95
 from cpsbs_jax.grading.metrics import text_metric
 from cpsbs_jax.records import paths
+from cpsbs_jax.records.clusters import clusters_of
 from cpsbs_jax.records.corpus import scores_of
-from cpsbs_jax.records.jsonl import Stored, each_record, notes_of, refuse_unfinished, to_line
-from cpsbs_jax.records.kinds import Answers, Comparison, Decision, Estimate, as_figure
-from cpsbs_jax.records.terms import Name, chances_of, range_of, terms_of
-from cpsbs_jax.tasks.differences import Figure, described, names_of, span_of_gaps
+from cpsbs_jax.records.jsonl import Stored, to_line
+from cpsbs_jax.records.kinds import Answers, ComparedRow, Comparison, Decision, Estimate
+from cpsbs_jax.records.store import OutputOptions
+from cpsbs_jax.records.terms import (
+    Name,
+    chances_of,
+    is_unknown,
+    least_and_most,
+    range_of,
+    terms_of,
+)
+from cpsbs_jax.tasks.differences import Paired, comparisons, names_of, row_about, with_rows
+from cpsbs_jax.tasks.paired_runs import Graded, Run, check_same_graders, paired_inputs, unpaired
+from cpsbs_jax.tasks.verdicts import VerdictOptions
 
-Graded: TypeAlias = Estimate | Answers | Decision
+MOST_RUNS = 100
 
 
-class _Side:
-    """One of the two runs. An input is "line N", or "id X" if both sides have ids."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReadingOptions(FileOptions):
+    metric: str | None = option(None, str, "The metric that comes first, and so decides.")
 
-    def __init__(self, name: str, stored: Stored[Any], encoding: str):
-        refuse_unfinished(stored)
-        self.name, self.notes = name, notes_of(stored)
-        self.records: list[Graded] = list(each_record(stored, encoding))
-        if not self.records or not all(isinstance(r, Graded) and r.line for r in self.records):
-            raise ValueError(f"{name} must hold the records of `estimate`, `answers` or `mbr`")
-        self.by_id = all(record.id is not None for record in self.records)
 
-    def input_of(self, record: Graded) -> str:
-        return f"id {record.id}" if self.by_id else f"line {record.line}"
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CompareOptions(Composed):
+    reading: ReadingOptions = group()
+    verdict: VerdictOptions = group()
+    output: OutputOptions = group(only=("output", "overwrite"))
 
-    def inputs(self) -> dict[str, Graded]:
-        first: dict[str, Graded] = {}
-        for record in self.records:
-            other = first.setdefault(self.input_of(record), record)
-            if other.line != record.line:
-                lines = f"lines {other.line} and {record.line}"
-                raise ValueError(f"{self.name} has id {record.id} on {lines}")
-        return first
 
-    def setting(self, name: str) -> Any:
-        return self.notes.get("settings", {}).get(name)
+class _Cell(NamedTuple):
+    """One run's figure for one input."""
 
-    @property
-    def judged_by(self) -> str | None:
-        """The metric behind `correct`."""
-        named = (r.metric for r in self.records if isinstance(r, Answers) and r.metric)
-        return next(named, self.setting("metric") if self.setting("command") == "answers" else None)
+    record: Estimate | Answers
+    term: Term
 
 
 @dataclasses.dataclass
 class _Column:
-    """One metric of one side."""
+    """One metric of one run."""
 
     name: Name
-    terms: dict[str, Term] = dataclasses.field(default_factory=dict)
-    warnings: list[str] = dataclasses.field(default_factory=list)
-    cut_mass: float = 0.0
+    cells: dict[str, _Cell] = dataclasses.field(default_factory=dict)  # by input
     within: Range | None = None
-    figures: dict[str, Figure] = dataclasses.field(default_factory=dict)  # unless it is a vector
 
 
 def compare(
-    a: Stored[Any], b: Stored[Any], output: paths.Name | None, encoding: str, overwrite: bool
+    stored: Sequence[Stored[Graded]], options: CompareOptions
 ) -> tuple[list[Comparison], list[str]]:
-    """A record for each metric that both sides have, and notes on what is left out."""
-    files = [side for side in (a, b) if isinstance(side, str | os.PathLike)]
-    paths.check_outputs([output], paths.with_notes(*files))
-    ours, theirs = _Side("a", a, encoding), _Side("b", b, encoding)
-    ours.by_id = theirs.by_id = ours.by_id and theirs.by_id
-    pairs = _pairs(ours, theirs)
-    if None not in (judges := (ours.judged_by, theirs.judged_by)) and judges[0] != judges[1]:
-        raise ValueError("a is judged by {}, and b by {}".format(*judges))
+    """For each run after the first, a record for each metric; and notes on what is left out."""
+    if len(stored) > MOST_RUNS:
+        raise ValueError(f"compare takes at most {MOST_RUNS} runs; got {len(stored)}")
+    files = [each for each in stored if isinstance(each, str | os.PathLike)]
+    paths.check_outputs([options.output.output], paths.with_notes(*files))
+    letters = names_of((), [{}] * len(stored))
+    runs = [Run(*each, options.reading.encoding) for each in zip(letters, stored, strict=True)]
+    by_id, names = all(run.by_id for run in runs), names_of(stored, [run.notes for run in runs])
+    for run in runs:
+        run.by_id = by_id
+    a, *others = runs
     notes: list[str] = []
-    seeds = ours.setting("seed"), theirs.setting("seed")
-    shares_keys = None in seeds or seeds[0] == seeds[1]
-    if any(isinstance(record, Decision) for record in pairs[0]):
-        found = _of_choices(pairs)
-        figures = _figures_of_choices(pairs, found[0].metric)
-    else:
-        columns = _columns(ours, notes), _columns(theirs, notes)
-        found = _of_means(*columns, shares_keys, notes)
-        first, second = (own[found[0].metric].figures for own in columns)
-        figures = [(own, second[name]) for name, own in first.items() if name in second]
-    runs = ours.notes, theirs.notes
-    found = described(found, names_of((a, b), runs), runs, figures, shares_keys)
-    if output:
-        paths.write_text(output, "".join(map(to_line, found)), overwrite)
-    return found, notes
+    records: list[Comparison] = []
+    ours, first, risk = _columns(a, notes), options.reading.metric, RISK / len(others)
+    for b, name in zip(others, names[1:], strict=True):
+        pairs = paired_inputs(a, b)
+        are_choices = any(isinstance(record, Decision) for record in pairs[0])
+        metrics = _of_choices(a, b, pairs) if are_choices else _of_means(a, b, ours, notes)
+        metrics = _with_first(metrics, first, a, b)
+        first = metrics[0].metric  # the same one decides for every run
+        gaps = comparisons(metrics, [names[0], name], [a.notes, b.notes], options.verdict, risk)
+        records += _as_choices(gaps, metrics[0]) if are_choices else gaps
+    if options.output.output:
+        lines = "".join(map(to_line, records))
+        paths.write_text(options.output.output, lines, options.output.overwrite)
+    return records, list(dict.fromkeys(notes))
 
 
-def _pairs(ours: _Side, theirs: _Side) -> list[tuple[Graded, Graded]]:
-    """The first record of each input, on both sides."""
-    a, b = ours.inputs(), theirs.inputs()
-    for name in a | b:
-        if name not in a or name not in b:
-            has, lacks = "ab" if name in a else "ba"
-            raise ValueError(f"a and b do not pair up: {has} has {name}, and {lacks} lacks it")
-        golds = set(a[name].references), set(b[name].references)
-        # The same option is a letter in one run and a text in another.
-        if all(golds) and golds[0] != golds[1] and _by_letter(ours) == _by_letter(theirs):
-            raise ValueError(f"a and b do not pair up: their gold answers differ at {name}")
-    pairs = [(a[name], b[name]) for name in a]
-    if not ours.by_id:
-        _check_same_inputs(ours, theirs, pairs)
-    return pairs
+def _with_first(metrics: list[Paired], first: str | None, a: Run, b: Run) -> list[Paired]:
+    shared = [paired.metric for paired in metrics]
+    if first is not None and first not in shared:
+        raise ValueError(
+            f"{a.name} and {b.name} do not both have {first}; --metric can be {', '.join(shared)}"
+        )
+    return sorted(metrics, key=lambda paired: paired.metric != first)
 
 
-def _by_letter(side: _Side) -> bool:
-    return side.notes.get("table", {}).get("letters") or side.setting("letters") or False
-
-
-def _check_same_inputs(ours: _Side, theirs: _Side, pairs: list[tuple[Graded, Graded]]) -> None:
-    """Lines that have no ids must be the same rows, or ask the same questions."""
-
-    def both(value: object, other: object) -> bool:
-        return value is not None and value == other
-
-    same_rows = both(ours.notes.get("rows_sha256"), theirs.notes.get("rows_sha256"))
-    same_golds = ours.setting("references_sha256") == theirs.setting("references_sha256")
-    sources = [[record.source or "" for record in side] for side in zip(*pairs, strict=True)]
-    advice = "give both runs an --id_field, if they are the same"
-    if all(map(any, sources)):
-        if not same_rows and (place := first_mismatch(*sources)) is not None:
-            line = pairs[place][0].line
-            raise ValueError(
-                f"a and b do not pair up: their inputs differ at line {line}; {advice}"
-            )
-    elif "format" in ours.notes and "format" in theirs.notes:  # a file's notes have digests
-        has_golds = ours.setting("references_sha256") not in (None, storage.digest(None))
-        same_inputs = both(ours.setting("input_sha256"), theirs.setting("input_sha256"))
-        if not (same_golds and (has_golds or same_inputs or same_rows)):
-            raise ValueError(f"a and b do not pair up: their inputs or references differ; {advice}")
-
-
-def _columns(side: _Side, notes: list[str]) -> dict[str, _Column]:
+def _columns(run: Run, notes: list[str]) -> dict[str, _Column]:
     """For each metric, its first method and estimator."""
     columns: dict[str, _Column] = {}
-    for record in side.records:
-        assert not isinstance(record, Decision)
+    graded = [record for record in run.records if not isinstance(record, Decision)]
+    for record in graded:
+        place = run.input_of(record)
         for name, term in terms_of(record):
             column = columns.setdefault(name.metric, _Column(name))
-            used = " ".join(column.name[:2])
-            note = f"{side.name} has several estimates of {name.metric}; {used} is used"
             if name[:2] != column.name[:2]:
-                notes += [] if note in notes else [note]
-            elif side.input_of(record) in column.terms:
-                raise ValueError(f"{side.name} has {side.input_of(record)} twice")
+                used = " ".join(column.name[:2])
+                notes.append(f"{run.name} has several estimates of {name.metric}; {used} is used")
+            elif place in column.cells:
+                raise ValueError(f"{run.name} has {place} twice")
             elif term is not None:
-                column.terms[side.input_of(record)] = term
+                column.cells[place] = _Cell(record, term)
                 column.name = name if column.name.unbiased else column.name
-                column.warnings += record.warnings
-                column.cut_mass += record.unfinished_mass or 0
                 column.within = range_of(name.metric, record)
-                if not term.estimate.ndim:
-                    interval = _interval_of(record, name.metric)
-                    own = Figure(record, float(term.estimate), interval, term)
-                    column.figures[side.input_of(record)] = own
-    for column in (column for column in columns.values() if column.terms):
-        unknown = Term.unknown(list(column.terms.values()), column.within)
-        for record in (own for own in side.records if "no_survivor" in own.warnings):
-            column.terms.setdefault(side.input_of(record), unknown)
+    unknown = list(filter(is_unknown, graded))
+    for column in (column for column in columns.values() if column.cells and unknown):
+        terms = [cell.term for cell in column.cells.values()]
+        for record in unknown:
+            # A call that timed out could have given anything, so no range is assumed for it.
+            limits = column.within or least_and_most(column.name.metric)
+            term = Term.unknown(terms, limits if record.timed_out else column.within)
+            column.cells.setdefault(run.input_of(record), _Cell(record, term))
     return columns
+
+
+def _of_means(a: Run, b: Run, ours: dict[str, _Column], notes: list[str]) -> list[Paired]:
+    theirs = _columns(b, notes)
+    shared = [metric for metric in ours if metric in theirs]
+    if not shared:
+        first, second = (", ".join(columns) or "none" for columns in (ours, theirs))
+        have = f"{a.name} has {first}, and {b.name} has {second}"
+        raise ValueError(f"{a.name} and {b.name} share no metric: {have}")
+    check_same_graders(a, b, shared)
+    notes += [f"only one side has {metric}" for metric in sorted(ours.keys() ^ theirs.keys())]
+    return [_paired(a, b, ours[metric], theirs[metric]) for metric in shared]
+
+
+def _paired(a: Run, b: Run, ours: _Column, theirs: _Column) -> Paired:
+    metric = ours.name.metric
+    for name in sorted(ours.cells.keys() ^ theirs.cells.keys()):
+        raise unpaired(a, b, f"only one has {metric} for {name}")
+    sides = [[column.cells[name] for name in ours.cells] for column in (ours, theirs)]
+    terms = [[cell.term for cell in side] for side in sides]
+    records = [[cell.record for cell in side] for side in sides]
+    if len({term.estimate.shape for side in terms for term in side}) != 1:
+        raise ValueError(f"{metric} has no values, or different lengths in {a.name} and {b.name}")
+    seeds = a.setting("seed"), b.setting("seed")
+    ranges = [column.within for column in (ours, theirs) if column.within]
+    cut = [float(np.mean([record.unfinished_mass or 0 for record in side])) for side in records]
+
+    def row(place: int) -> ComparedRow:
+        one, other = (side[place] for side in sides)
+        values = float(one.term.estimate), float(other.term.estimate)
+        about = one.record if one.record.source else other.record
+        return row_about(about, *values, is_audio="audio_folder" in a.notes) | {
+            "texts": [getattr(cell.record, "majority", None) for cell in (one, other)],
+            "a_interval": _interval_of(one.record, metric),
+            "b_interval": _interval_of(other.record, metric),
+        }
+
+    return Paired(
+        metric,
+        Gaps.between(terms[0], terms[1], shares_keys=None in seeds or seeds[0] == seeds[1]),
+        np.array([term.estimate for term in terms[0]]),
+        np.array([term.estimate for term in terms[1]]),
+        clusters_of(*records),
+        (np.min(ranges), np.max(ranges)) if ranges else None,
+        ours.name.unbiased and theirs.name.unbiased,
+        list(dict.fromkeys(code for side in records for r in side for code in r.warnings)),
+        (cut[0], cut[1]),
+        row,
+    )
 
 
 def _interval_of(record: Estimate | Answers, metric: str) -> list[float] | None:
@@ -178,65 +187,45 @@ def _interval_of(record: Estimate | Answers, metric: str) -> list[float] | None:
     return chance["interval"] if (chance := chances_of(record).get(metric)) else None
 
 
-def _of_means(
-    a: dict[str, _Column], b: dict[str, _Column], shares_keys: bool, notes: list[str]
-) -> list[Comparison]:
-    if not a.keys() & b.keys():
-        have = [", ".join(columns) or "none" for columns in (a, b)]
-        raise ValueError(f"a and b share no metric: a has {have[0]}, and b has {have[1]}")
-    notes += [f"only one side has {metric}" for metric in sorted(a.keys() ^ b.keys())]
-    return [_difference(metric, a[metric], b[metric], shares_keys) for metric in a if metric in b]
-
-
-def _difference(metric: str, a: _Column, b: _Column, shares_keys: bool) -> Comparison:
-    for name in sorted(a.terms.keys() ^ b.terms.keys()):
-        raise ValueError(f"a and b do not pair up: only one has {metric} for {name}")
-    if len({term.estimate.shape for side in (a, b) for term in side.terms.values()}) != 1:
-        raise ValueError(f"{metric} has no values, or has different lengths in a and b")
-    ours, theirs = (pooling.weighted([side.terms[name] for name in a.terms]) for side in (a, b))
-    against, inputs = [-term for term in theirs], len(ours)
-    bar, span = pooling.difference_bar(ours, theirs, shares_keys), span_of_gaps(a.within)
-    brackets = pooling.brackets_of(ours) + pooling.brackets_of(against)
-    wider = pooling.over_inputs(brackets, bar.interval, span)
-    intervals = (np.clip(each, *span) if each and span else each for each in (bar.interval, wider))
-    return Comparison(
-        metric,
-        as_figure(bar.estimate),
-        interval=as_figure(next(intervals)),
-        interval_over_inputs=as_figure(next(intervals)),
-        a=as_figure(np.mean([term.estimate for term in ours], axis=0)),
-        b=as_figure(np.mean([term.estimate for term in theirs], axis=0)),
-        inputs=inputs,
-        unbiased=a.name.unbiased and b.name.unbiased,
-        warnings=list(dict.fromkeys(a.warnings + b.warnings)),
-        a_unfinished_mass=a.cut_mass / inputs or None,
-        b_unfinished_mass=b.cut_mass / inputs or None,
-    )
-
-
-def _of_choices(pairs: list[tuple[Any, Any]]) -> list[Comparison]:
-    """Corpus scores, by the paired bootstrap. One run does not show how its choices would vary."""
-    if not all(isinstance(record, Decision) for record in pairs[0]):
-        raise ValueError("only one of a and b is a run of `mbr`")
-    scored = [pair for pair in pairs if pair[0].references and pair[1].references]
+def _of_choices(a: Run, b: Run, pairs: list[tuple[Graded, Graded]]) -> list[Paired]:
+    """Corpus scores, as means of the lines' pseudo-values."""
+    chosen = [(x, y) for x, y in pairs if isinstance(x, Decision) and isinstance(y, Decision)]
+    if not chosen:
+        raise ValueError(f"only one of {a.name} and {b.name} is a run of `mbr`")
+    scored = [pair for pair in chosen if pair[0].references and pair[1].references]
     if not scored:
         raise ValueError("a run of `mbr` needs --references to be compared")
     if scored[0][0].tokenize != scored[0][1].tokenize:
-        raise ValueError("a and b have different tokenizers for BLEU")
-    ours, theirs = (scores_of(list(side)) for side in zip(*scored, strict=True))
-    found = []
-    for metric, a, b in zip(ours, ours.values(), theirs.values(), strict=True):
-        wider = middle_95(a.resampled() - b.resampled(), len(scored))
-        figures = a.score - b.score, None, wider, a.score, b.score
-        found.append(Comparison(metric, *figures, len(scored), unbiased=True, of_choices=True))
-    return found
+        raise ValueError(f"{a.name} and {b.name} have different tokenizers for BLEU")
+    sides = [list(side) for side in zip(*scored, strict=True)]
+    scores, clusters = list(map(scores_of, sides)), clusters_of(*sides)
+
+    def paired(metric: str) -> Paired:
+        ours, theirs = (of_side[metric].pseudo_values() for of_side in scores)
+        # One run does not show how its choices would vary, so no row has a variance.
+        terms = [
+            Term(gap, gap * np.nan, np.inf, np.zeros(2), np.full(2, gap)) for gap in ours - theirs
+        ]
+
+        def row(place: int) -> ComparedRow:
+            one, other = scored[place]
+            own_scores = _own_score(one, metric), _own_score(other, metric)
+            return row_about(one, *own_scores) | {"texts": [one.text, other.text]}
+
+        within = range_of(metric)
+        return Paired(metric, Gaps.of(terms), ours, theirs, clusters, within, True, [], (0, 0), row)
+
+    return list(map(paired, scores[0]))
 
 
-def _figures_of_choices(pairs: list[tuple[Any, Any]], metric: str) -> list[tuple[Figure, Figure]]:
-    """Each chosen output's own score."""
+def _own_score(chosen: Decision, metric: str) -> float:
+    score = text_metric(metric, chosen.tokenize or "13a")
+    return score([chosen.text], Example(chosen.line, references=chosen.references))[0]
 
-    def figure(own: Decision) -> Figure:
-        score = text_metric(metric, own.tokenize or "13a")
-        return Figure(own, score([own.text], Example(own.line, references=own.references))[0])
 
-    return [(figure(a), figure(b)) for a, b in pairs if a.references and b.references]
+def _as_choices(records: list[Comparison], first: Paired) -> list[Comparison]:
+    """The rows go by each chosen output's own score, and not by its pseudo-value."""
+    rows = list(map(first.row, range(len(first.clusters))))
+    gaps = np.array([row["a"] - row["b"] for row in rows])
+    records[0] = with_rows(records[0], gaps, np.full((len(rows), 2), np.nan), rows.__getitem__)
+    return [dataclasses.replace(record, of_choices=True) for record in records]

@@ -46,14 +46,6 @@ class Term(NamedTuple):
         bounds = None if self.bounds is None else np.add.outer(self.bounds, zero)
         return Term(estimate, variance, self.freedom, excess, bracket, bounds, self.weight)
 
-    def __neg__(self) -> "Term":
-        return self._replace(
-            estimate=-self.estimate,
-            excess=self.excess[::-1],
-            bracket=-self.bracket[::-1],
-            bias=-self.bias,
-        )
-
 
 def weighted(terms: Sequence[Term]) -> list[Term]:
     """Terms whose plain mean is the weighted mean of these. Each `weight` then has the mean 1."""
@@ -81,34 +73,6 @@ def brackets_of(terms: Sequence[Term]) -> np.ndarray:
 def sampling_bar(terms: Sequence[Term], inputs: int) -> ErrorBar:
     """Σ terms / inputs for independent terms, with Welch's interval on these inputs."""
     return _bar(terms, inputs, *_welch(terms))
-
-
-def difference_bar(ours: Sequence[Term], theirs: Sequence[Term], shares_keys: bool) -> ErrorBar:
-    """The mean of ours − theirs. Runs that share their keys err together, or against each other.
-
-    Then there are two upper limits on the variance, and the lesser is taken. One is each input's
-    own, at the worst correlation. The other is the spread of the inputs' differences, which is
-    small where the two runs are alike.
-    """
-    terms, inputs = [*ours, *(-term for term in theirs)], len(ours)
-    if not shares_keys:
-        return sampling_bar(terms, inputs)
-    paired = list(map(_paired, ours, theirs))
-    variance, reach = _welch(paired)
-    if inputs > 1:
-        spread = inputs * np.var([term.estimate for term in paired], axis=0, ddof=1)
-        by_spread = special.stdtrit(inputs - 1, 0.975) * np.sqrt(spread)
-        variance, reach = np.where(by_spread < reach, (spread, by_spread), (variance, reach))
-    return _bar(terms, inputs, variance, reach)
-
-
-def _paired(one: Term, other: Term) -> Term:
-    variance = (np.sqrt(one.variance) + np.sqrt(other.variance)) ** 2
-    freedom = min(one.freedom, other.freedom)
-    if one.by_run is not None and other.by_run is not None and len(one.by_run) == len(other.by_run):
-        variance = (one.by_run - other.by_run).var(axis=0, ddof=1) / len(one.by_run)
-        freedom = len(one.by_run) - 1
-    return one._replace(estimate=one.estimate - other.estimate, variance=variance, freedom=freedom)
 
 
 def _welch(terms: Sequence[Term]) -> tuple[np.ndarray, np.ndarray]:

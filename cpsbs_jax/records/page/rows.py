@@ -135,7 +135,9 @@ def _of_answers(records: list[Answers], room: int) -> Row:
         [answer["answer"], answer["probability"], answer["interval"], answer.get("correct", False)]
         for answer in record.answers
     ]
-    samples = [[sample["text"], sample["weight"]] for sample in record.samples]
+    samples = [
+        [sample["text"], sample["weight"], sample.get("cut", False)] for sample in record.samples
+    ]
     details = {
         "more": chances | ({"entropy of the answers": Cell.of(record.entropy)} if top else {}),
         "answers": _fitting(answers, room // 2, is_wanted=lambda entry: entry[3]),
@@ -209,9 +211,11 @@ def _of_difference(comparison: Comparison, row: Data) -> Row:
     names = comparison.names or ["a", "b"]
     source = folders.shown_source(row["source"] or "")
     texts = {"input": source, "reference": " | ".join(row["references"])}
-    texts |= {f"{name} says": _said(text) for name, text in zip(names, row["texts"], strict=True)}
+    texts |= {
+        f"{name} says": _said(text) for name, text in zip(names, row.get("texts", ()), strict=False)
+    }
     figures = {
-        name: Cell.of(row[side], row[f"{side}_interval"])
+        name: Cell.of(row[side], row.get(f"{side}_interval"))
         for side, name in zip("ab", names, strict=True)
     }
     gap = Cell.of(row["difference"], row.get("difference_interval"))

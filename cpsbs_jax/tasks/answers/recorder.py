@@ -16,7 +16,7 @@ from cpsbs_jax.data.example import Example
 from cpsbs_jax.estimators.intervals.finding import Finding
 from cpsbs_jax.estimators.intervals.mean import Values, estimate_mean
 from cpsbs_jax.grading.metrics import metric_name
-from cpsbs_jax.records.kinds import Answer, Answers, Sample, as_figure
+from cpsbs_jax.records.kinds import Answer, Answers, Sample, WeightedText, as_figure
 from cpsbs_jax.tasks.answers.chances import as_chance, majority_chance, passing_chance
 from cpsbs_jax.tasks.answers.options import AnswersOptions
 from cpsbs_jax.tasks.pipeline.graded import Graded
@@ -47,7 +47,15 @@ class AnswersRecorder(Recorder[Answers]):
 
     def records(self, example: Example, graded: Mapping[str, Graded | None]) -> list[Answers]:
         (only,) = graded.values()
-        record = Answers(example.line, example.text, [], id=example.id, group=example.group)
+        record = Answers(
+            example.line,
+            example.text,
+            [],
+            id=example.id,
+            group=example.group,
+            cluster=example.cluster,
+            prompt_sha256=example.prompt_sha256,
+        )
         if only is None:
             return [record]
         record = dataclasses.replace(record, references=example.golds)
@@ -70,7 +78,6 @@ class AnswersRecorder(Recorder[Answers]):
             "unusable_weights": runs.error_bars is ErrorBars.ONLY_BOUNDS,
             "dead_end": runs.mean_lost_mass,
         }
-        likeliest_texts = _totals(texts, shares).most_common(MOST_LISTED)
         record = dataclasses.replace(
             record,
             answers=_listed_answers(mass, answers, graded),
@@ -82,7 +89,7 @@ class AnswersRecorder(Recorder[Answers]):
             unfinished=int(graded.cut.sum()),
             lost_mass=runs.mean_lost_mass or None,
             biased=self._biased(graded, len(mass)),
-            samples=[{"text": text, "weight": share} for text, share in likeliest_texts],
+            samples=_listed_texts(texts, graded.cut[runs.valid].tolist(), shares),
             warnings=[code for code, applies in warnings.items() if applies],
         )
         is_judged = self._name in graded.values
@@ -142,6 +149,15 @@ def _totals(keys: Iterable[Key], shares: np.ndarray) -> Counter:
     for key, share in zip(keys, shares.tolist(), strict=True):
         totals[key] += share
     return totals
+
+
+def _listed_texts(texts: list[str], is_cut: list[bool], shares: np.ndarray) -> list[WeightedText]:
+    """A text that was cut is another output than the same text finished."""
+    likeliest = _totals(zip(texts, is_cut, strict=True), shares).most_common(MOST_LISTED)
+    return [
+        {"text": text, "weight": share, "cut": True} if cut else {"text": text, "weight": share}
+        for (text, cut), share in likeliest
+    ]
 
 
 def _listed_answers(mass: Counter, answers: list[str | None], graded: Graded) -> list[Answer]:

@@ -131,6 +131,8 @@ class EstimateRecorder(Recorder[Estimate]):
             source=example.text or None,
             references=example.golds,
             group=example.group,
+            cluster=example.cluster,
+            prompt_sha256=example.prompt_sha256,
         )
 
     def _finding(self, graded: Graded, runs: WeightedRuns, wanted: Wanted) -> Finding:

@@ -1,0 +1,70 @@
+"""How far the mean over all inputs can lie from that over the clusters of rows that were seen.
+
+Two close runs agree on most rows, and differ much on a few, which a small table often lacks. So one
+more cluster is added, at the end of the range, and the mean is taken with Dirichlet weights. A
+quantile of that mean is Gaffke's bound (Learned-Miller and Thomas 2019). For values of 0 and 1 it
+is Clopper and Pearson's, and with many clusters it comes close to Student's.
+"""
+
+import numpy as np
+from scipy import optimize, special
+
+# The saddlepoint's pole is looked for between these distances from the largest value. The first is
+# in units of the values' size, and the second in those of their sum's standard deviation.
+_NEAREST_POLE, _FARTHEST_POLE = 1e-14, 10.0
+
+
+def reach_above(
+    values: np.ndarray,
+    shares: np.ndarray,
+    most: float,
+    tail: float,
+    copies: float = 1.0,
+) -> float:
+    """How far above Σ share·value the mean on other inputs can be.
+
+    Args:
+        values: Each cluster's mean [C].
+        shares: Each cluster's part of the rows [C]. They sum to 1.
+        most: The largest value that a cluster could have.
+        tail: The chance that the mean is higher still.
+        copies: For a forecast: as if each cluster had been seen so many times.
+    """
+    count, mean = len(values), shares @ values
+    room = max(most, values.max()) - mean
+    if room <= 0:
+        return 0.0
+    # The cluster that was not seen is as large as the one that a typical row is in.
+    unseen = room * count * (shares @ shares)
+    residuals = np.append(count * shares * (values - mean), unseen)
+    times = np.append(np.full(count, copies), 1.0)
+    if_all_agreed = unseen * (1 - tail ** (1 / (count * copies)))
+    return float(min(max(_dirichlet_quantile(residuals, times, tail), if_all_agreed), room))
+
+
+def _dirichlet_quantile(values: np.ndarray, times: np.ndarray, tail: float) -> float:
+    """The μ at which P(Σ G·(value − μ) > 0) = tail, for independent G ~ Gamma(times).
+
+    By the saddlepoint approximation r*. The tilt 1/(pole − μ) is the saddlepoint for just that μ
+    which is the values' mean under the weights 1/(pole − value), so only the pole is searched for.
+    """
+    scale = np.abs(values).max()
+    below_top = (values.max() - values) / scale
+
+    def tilted(log_distance: float) -> tuple[float, float]:
+        """μ, and by how many standard deviations the sum is then short of 0."""
+        to_pole = np.exp(log_distance) + below_top
+        mean_below = np.average(below_top, weights=times / to_pole)
+        ratios = to_pole / (np.exp(log_distance) + mean_below)
+        root = np.sqrt(2 * times @ np.log(ratios))
+        curvature = np.sqrt(times @ (1 / ratios - 1) ** 2)
+        return values.max() - scale * mean_below, root + np.log(curvature / root) / root
+
+    def excess(log_distance: float) -> float:
+        return tilted(log_distance)[1] + special.ndtri(tail)
+
+    spread = np.sqrt(times @ (values / scale) ** 2)
+    near, far = np.log(_NEAREST_POLE), np.log(_FARTHEST_POLE * spread)
+    if excess(near) <= 0:
+        return float(values.max())
+    return tilted(optimize.brentq(excess, near, far, xtol=1e-6))[0]
