@@ -54,6 +54,8 @@ def run(
     examples = files.examples(table, engine.chat, gold.references)
     if table.group_field and not (gold.references or table.references_field):
         raise ValueError("group_field needs references, for the scores of each group")
+    if table.cluster_field and not (gold.references or table.references_field):
+        raise ValueError("cluster_field needs references, for the interval of the corpus scores")
     candidates: Saved | Sampling
     if pools.samples:
         refuse_with_samples(engine, engine.options())

@@ -22,6 +22,7 @@ Stored: TypeAlias = Iterable[Record] | str | os.PathLike[str]  # records, or the
 _KINDS: dict[str, type] = {
     "hypotheses": Sample,
     "answers": kinds.Answers,
+    "term": kinds.Gap,
     "difference": kinds.Comparison,
     "estimator": kinds.Estimate,
     "expected_utility": kinds.Decision,

@@ -27,6 +27,7 @@ _PACKAGES = ("cpsbs-jax", "jax", "jaxlib", "flax", "numpy", "sacrebleu", "tokeni
 # Options that may name the user's own code, and those that may name files.
 _CODE: tuple[str, ...] = ("metric", "utility", "method", "normalize", "same_answer")
 _CODE += ("future_cost", "potential", "processors")
+_GRADERS = ("metric", "normalize", "same_answer")
 _FILES = ("shots", "json_schema", "length_model")
 # These say where things are and how to work, and decide no record.
 _PLACES = ("output", "overwrite", "encoding", "samples", "pseudo_references", "workers")
@@ -74,6 +75,8 @@ class Notes:
         for name, value in options.values().items():
             if name not in _PLACES and (model or name in options.given):
                 self.settings[name] = _plain(value)
+            if name in _GRADERS:  # so that `compare` can tell an edited one
+                self.has_code(name, listed(value))
         self.settings |= model.loaded_with if model else {}
 
     def has_origin(self, files: Mapping[str, object], saved: Saved | None) -> None:
@@ -94,7 +97,7 @@ class Notes:
             self.depends_on(input=[example.prompt for example in examples])
         if any(example.id is not None for example in examples):
             self.depends_on(ids=[example.id for example in examples])
-        for name in ("form", "choices", "group"):
+        for name in ("form", "choices", "group", "cluster"):
             if any(own := [getattr(example, name) for example in examples]):
                 self.depends_on(**{f"own_{name}": own})
         if any(example.row for example in examples):

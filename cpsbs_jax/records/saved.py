@@ -51,6 +51,7 @@ class Saved:
             in_thought = bool(sample.in_thought) or opens_thought(sample.source)
             example = Example(
                 sample.line,
+                question=sample.messages or None,
                 id=sample.id,
                 text=sample.source,
                 in_thought=in_thought,
@@ -175,6 +176,7 @@ def _paired(sampled: Example, row: Example) -> Example:
     return dataclasses.replace(
         row,
         id=sampled.id if row.id is None else row.id,
+        question=row.question or sampled.question,
         text=row.text or sampled.text,
         in_thought=sampled.in_thought,
         thought_end=sampled.thought_end,

@@ -131,6 +131,8 @@ class Deciding(Job[Decision]):
                     references=example.golds,
                     tokenize=self._tokenize,
                     group=example.group,
+                    cluster=example.cluster,
+                    prompt_sha256=example.prompt_sha256,
                 )
             yield [decision]
 

@@ -33,7 +33,7 @@ from cpsbs_jax.text.lines import read_parallel
 class DrawOptions(Composed):
     """All that decides a draw."""
 
-    table: TableOptions = group(without=["group_field"])
+    table: TableOptions = group(without=["group_field", "cluster_field"])
     distribution: Distribution = group(temperature=ABOVE_ZERO)
     method: MethodOptions = group(method=ONE_METHOD)
     resources: Resources = group()

@@ -29,7 +29,7 @@ class EndOptions(Checked):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ScoreOptions(Composed):
     table: TableOptions = group(
-        without=["regex_field", "json_schema_field", "group_field", "thought_end"]
+        without=["regex_field", "json_schema_field", "group_field", "cluster_field", "thought_end"]
     )
     distribution: Distribution = group(without=[*ENDINGS, *CONSTRAINTS], temperature=ABOVE_ZERO)
     end: EndOptions = group()

@@ -51,6 +51,7 @@ class TrainOptions(Composed):
             "regex_field",
             "json_schema_field",
             "group_field",
+            "cluster_field",
         ]
     )
     learning: Learning = group()
