@@ -125,11 +125,11 @@ def _of_row(line: int, row: Fields, options: TableOptions) -> Example:
         choices=choices,
         form=_form(row, options),
         group=options.group_field and ", ".join(row.items(options.group_field)),
-        cluster=_cluster(row, options),
+        cluster=cluster_of(row, options),
     )
 
 
-def _cluster(row: Fields, options: TableOptions) -> str | None:
+def cluster_of(row: Fields, options: TableOptions) -> str | None:
     """A row with a blank cell is in no cluster. A passage is too long for every record to hold."""
     if not options.cluster_field or row.is_blank([options.cluster_field]):
         return None

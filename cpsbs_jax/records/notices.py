@@ -21,6 +21,10 @@ WARNINGS = {
     "no_answer": "no output has an answer: extract found none, or each was cut",
     "no_texts": "a row of saved samples has no texts, so its value is unknown, and the interval "
     "allows for that",
+    "no_score": "a log has no score for some outputs, so their values are unknown, and the "
+    "interval allows for that",
+    "one_sample": "a log has one sampled output for each row, so there is no interval on these "
+    "inputs; that takes a greedy run, several epochs or weighted samples",
     "metric_timeout": "the metric ran out of time or crashed on some outputs, so their values are "
     "unknown, and the interval allows for that",
     "hidden_tokens": "an output has a token that writes nothing, such as <unk>, so its text "

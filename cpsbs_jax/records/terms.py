@@ -86,7 +86,7 @@ def _field_of(metric: str) -> str:
 def is_unknown(record: Estimate | Answers) -> bool:
     """Whether its line counts in a mean, although nothing is known of its figure."""
     has_figure = record.correct if isinstance(record, Answers) else record.estimate
-    causes = "no_survivor", "no_texts", "metric_timeout"
+    causes = "no_survivor", "no_texts", "no_score", "metric_timeout"
     return has_figure is None and any(cause in record.warnings for cause in causes)
 
 
