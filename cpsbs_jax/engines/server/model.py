@@ -47,7 +47,7 @@ class ServerModel(Model):
 
     @property
     def probe(self) -> probes.Probe:
-        return self.server.watch.probe
+        return self.server.probe
 
     def agrees_with(self, probe: probes.Probe | None) -> bool:
         if probe is None:
@@ -99,12 +99,12 @@ def connect(
         [Endpoint(server, d, card["id"], tokenizer, token_bytes) for d in dialects]
     )
     _check_tokens(endpoint)
-    watch = probes.Watch(endpoint)
-    server.patience = client.PATIENCE
     context = card.get("max_model_len") or card.get("meta", {}).get("n_ctx")
     context = context and context - endpoint.dialect.context_margin
+    connection = Connection(endpoint, ends, context, concurrency)
+    server.patience = client.PATIENCE
     return ServerModel(
-        server=Connection(endpoint, watch, ends, context, concurrency),
+        server=connection,
         tokenizer=tokenizer,
         checkpoint=checkpoint,
         prefix=prefix,

@@ -1,16 +1,14 @@
-"""What a server does not say, found out by asking it: its weights, and what its lists mean."""
+"""What a server does not say, and our questions show: its weights, and what its lists mean."""
 
 import math
 import statistics
-import threading
 
-from cpsbs_jax.engines.server import draws
 from cpsbs_jax.engines.server.client import Refused
 from cpsbs_jax.engines.server.dialects import BAN, LlamaCpp, Query
 from cpsbs_jax.engines.server.endpoint import Endpoint
 from cpsbs_jax.engines.server.listings import Listing, Reporting, Sampling
 
-# Stored runs are compared on these, so they never change.
+# Stored jobs are compared on these, so they never change.
 PROMPTS = (
     "a list of the words",
     "Q: How many days are there in a leap year, and why?\nA:",
@@ -19,42 +17,10 @@ PROMPTS = (
 )
 # On average, in log-probability. It is one step of bfloat16 at a logit between 16 and 32.
 _TOLERANCE = 0.125
-_WARM, _SEEDS, _LOOKS = 2.0, 40, 3
+_WARM, _SEEDS = 2.0, 40
 _MOST_MASS = 1.02  # of rounded probabilities
 
 Probe = list[dict[str, float]]  # for each prompt, the log-probabilities of the likeliest ids
-
-
-class Watch:
-    """What a server was when we connected, and the check that it still is that."""
-
-    def __init__(self, endpoint: Endpoint):
-        self._outages_checked, self._lock = endpoint.client.outages, threading.Lock()
-        self.reporting, self.probe = _reporting(endpoint), _probe(endpoint)
-        draws.check(endpoint)
-
-    def check_after_outage(self, endpoint: Endpoint) -> None:
-        """To be called between getting a reply and using it. One check serves all who wait."""
-        outages = endpoint.client.outages
-        with self._lock:
-            if self._outages_checked < outages:
-                outages = endpoint.client.outages
-                self.check(endpoint)
-                draws.check(endpoint)
-                self._outages_checked = outages
-
-    def check(self, endpoint: Endpoint) -> None:
-        """A busy moment may round badly, so only a change that lasts is refused."""
-        if not any(agree(self.probe, _probe(endpoint)) for _ in range(_LOOKS)):
-            change = "has another model than it had at the start"
-        elif not any(self.reporting == _reporting(endpoint) for _ in range(_LOOKS)):
-            change = "lists its probabilities in another way than it did at the start"
-        else:
-            return
-        raise ValueError(
-            f"the server at {endpoint.client.url} {change}; run the command again, or in Python "
-            "load the model again"
-        )
 
 
 def agree(first: Probe, second: Probe) -> bool:
@@ -74,7 +40,7 @@ def _gaps(listed: dict[str, float], other: dict[str, float]) -> list[float]:
     ]
 
 
-def _probe(endpoint: Endpoint) -> Probe:
+def probe(endpoint: Endpoint) -> Probe:
     """At temperature 1 and with no truncation, every way of listing gives the same figures."""
     listings = (_listing(endpoint, endpoint.query(prompt)) for prompt in PROMPTS)
     return [{str(t): math.log(p) for t, p in listing.items() if p} for listing in listings]
@@ -88,7 +54,7 @@ def _listing(endpoint: Endpoint, query: Query) -> Listing:
     raise ValueError(f"the server at {endpoint.client.url} lists no tokens")
 
 
-def _reporting(endpoint: Endpoint) -> Reporting:
+def reporting(endpoint: Endpoint) -> Reporting:
     """Servers have flags for when they take their figures, and do not say how those are set."""
     query = endpoint.query(PROMPTS[0])
     plain = _listing(endpoint, query)
