@@ -12,7 +12,7 @@ from cpsbs_jax.engines.flax.model import FlaxModel
 from cpsbs_jax.engines.input_format import InputFormat, InputFormatKeywords
 from cpsbs_jax.engines.model import INSTALL, Model
 from cpsbs_jax.engines.options import CONCURRENCY, Resources
-from cpsbs_jax.engines.server.model import connect
+from cpsbs_jax.engines.server.model import ServerModel, connect
 from cpsbs_jax.models.checkpoint import Checkpoint
 from cpsbs_jax.models.stored import Unsupported
 from cpsbs_jax.text.lines import check_segment
@@ -88,13 +88,16 @@ def load(
         arguments = {n: arguments[n] for n in ("model", "chat", "date")}
         arguments |= {"server": server, "served_model": served_model}
         in_flight = Resources(concurrency=concurrency).concurrency or CONCURRENCY
-        common: dict = {
-            "prefix": prefix,
-            "chat": chat,
-            "input_format": how,
-            "loaded_with": arguments,
-        }
-        return connect(server, str(name), served_model, checkpoint, concurrency=in_flight, **common)
+        connection = connect(server, str(name), served_model, checkpoint, in_flight)
+        return ServerModel(
+            server=connection,
+            tokenizer=connection.endpoint.tokenizer,
+            checkpoint=checkpoint,
+            prefix=prefix,
+            chat=chat,
+            input_format=how,
+            loaded_with=arguments,
+        )
     if served_model is not None or concurrency is not None:
         raise ValueError("served_model and concurrency go with server")
     reason = "backend is transformers"

@@ -1,11 +1,10 @@
-"""A model in a server: our tokenizer, and what the server was found to be and to report."""
+"""A model in a server: our tokenizer, and the connection to what the server holds."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from cpsbs_jax.engines.input_format import InputFormat
 from cpsbs_jax.engines.model import Model
 from cpsbs_jax.engines.protocol import Engine, PairScorer, Workload
 from cpsbs_jax.engines.server import client, probes
@@ -74,17 +73,8 @@ class ServerModel(Model):
 
 
 def connect(
-    url: str,
-    name: str,
-    served_model: str | None,
-    checkpoint: Checkpoint,
-    *,
-    concurrency: int,
-    prefix: str,
-    chat: bool,
-    input_format: InputFormat,
-    loaded_with: Mapping[str, object],
-) -> ServerModel:
+    url: str, name: str, served_model: str | None, checkpoint: Checkpoint, concurrency: int
+) -> Connection:
     """Finds out what the server is, and refuses one that has other tokens than `checkpoint`."""
     config, tokenizer = checkpoint.settings("config.json"), checkpoint.tokenizer()
     if config.get("is_encoder_decoder") or config.get("model_type") in ("t5", "bart"):
@@ -103,15 +93,7 @@ def connect(
     context = context and context - endpoint.dialect.context_margin
     connection = Connection(endpoint, ends, context, concurrency)
     server.patience = client.PATIENCE
-    return ServerModel(
-        server=connection,
-        tokenizer=tokenizer,
-        checkpoint=checkpoint,
-        prefix=prefix,
-        chat=chat,
-        input_format=input_format,
-        loaded_with=loaded_with,
-    )
+    return connection
 
 
 def _card(server: Client, name: str, served_model: str | None) -> Json:
