@@ -5,7 +5,7 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import TypeVar, cast
 
 import numpy as np
@@ -50,16 +50,18 @@ class ServerEngine:
         stops = self._workload.distribution.stops
         ending = Ending(self._server.eos_ids, stops, rules.target.stop, rules.max_steps)
         work = [(request, run) for request in requests for run in range(request.runs)]
-        with _threads(self._concurrency) as (in_flight, given_up):
+        count, given_up = self._concurrency, threading.Event()
 
-            def one(each: tuple[Request, int]) -> tuple[list[Result], int]:
-                request, run = each
-                prompt = cast(list[int], request.example.ids)
-                how = self._sampling, ending, in_flight.map, given_up
-                source = ServerSource(self._server, prompt, *how)
-                return self._run(source, request, run, seeds), sum(source.decoded)
+        def one(each: tuple[Request, int]) -> tuple[list[Result], int]:
+            request, run = each
+            prompt = cast(list[int], request.example.ids)
+            how = self._sampling, ending, in_flight.map, given_up
+            source = ServerSource(self._server, prompt, *how)
+            return self._run(source, request, run, seeds), sum(source.decoded)
 
-            finished = iter(_all(one, work, self._concurrency, given_up))
+        # A run waits for its requests, so the two cannot share a pool.
+        with _threads(count, given_up) as in_flight, _threads(count, given_up) as running:
+            finished = iter(_all(one, work, running))
         self._server.check_unchanged()
         for request in requests:
             runs, decoded = zip(*(next(finished) for _ in range(request.runs)), strict=True)
@@ -125,35 +127,26 @@ class LetterScorer:
             # The figure at temperature 1 is not known otherwise.
             return [log_prob, log_prob if self._sampling.temperature == 1 else -np.inf]
 
-        scores = _all(one, pairs, self._concurrency, given_up)
+        with _threads(self._concurrency, given_up) as pool:
+            scores = _all(one, pairs, pool)
         self._server.check_unchanged()
         return np.reshape(scores, (-1, 2))
 
 
 @contextlib.contextmanager
-def _threads(count: int) -> Iterator[tuple[ThreadPoolExecutor, threading.Event]]:
-    """A pool, and the sign to its work that nobody waits for it any more."""
-    pool, given_up = ThreadPoolExecutor(count), threading.Event()
+def _threads(count: int, given_up: threading.Event) -> Iterator[Executor]:
+    """A pool. At its end, `given_up` tells any work that is left that nobody waits for it."""
+    pool = ThreadPoolExecutor(count)
     try:
-        yield pool, given_up
+        yield pool
     finally:
         given_up.set()
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _all(
-    function: Callable[[Item], Value],
-    items: Sequence[Item],
-    threads: int,
-    given_up: threading.Event,
-) -> list[Value]:
-    """Every value in order. The first failure is raised at once, and ends the rest."""
-    with _threads(threads) as (pool, _):
-        futures = [pool.submit(function, item) for item in items]
-        try:
-            for future in concurrent.futures.as_completed(futures):
-                future.result()
-        except BaseException:
-            given_up.set()
-            raise
+def _all(function: Callable[[Item], Value], items: Sequence[Item], pool: Executor) -> list[Value]:
+    """Every value in order. The first failure is raised at once."""
+    futures = [pool.submit(function, item) for item in items]
+    for future in concurrent.futures.as_completed(futures):
+        future.result()
     return [future.result() for future in futures]
