@@ -1,10 +1,11 @@
 """The `Target` that a distribution's options ask for, in one model's tokens."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from cpsbs_jax.common.checked import listed
@@ -13,10 +14,11 @@ from cpsbs_jax.data.example import Form
 from cpsbs_jax.engines.model import Encoded, Model
 from cpsbs_jax.engines.options import Distribution
 from cpsbs_jax.targets import processors
-from cpsbs_jax.targets.constraints import patterns, potential, schema, tokens
+from cpsbs_jax.targets.constraints import patterns, schema, tokens
 from cpsbs_jax.targets.constraints.constraint import Constraint
+from cpsbs_jax.targets.processors import Processor
 from cpsbs_jax.targets.stop import StopReader, stop_automaton
-from cpsbs_jax.targets.target import Target
+from cpsbs_jax.targets.target import Potential, Target
 from cpsbs_jax.text.thoughts import Thought
 
 
@@ -28,30 +30,42 @@ def plain_target(distribution: Distribution, eos_ids: Sequence[int], vocabulary:
 
     names = "temperature", "top_p", "min_p", "epsilon"
     numbers: dict = {name: number(getattr(distribution, name)) for name in names}
-    steps: list[processors.Processor] = []
+    steps: list[Processor] = []
     if distribution.repetition_penalty not in (None, 1):
         steps.append(processors.RepetitionPenalty(distribution.repetition_penalty or 1))
     if distribution.no_repeat_ngram_size:
         steps.append(processors.NoRepeatNgram(distribution.no_repeat_ngram_size))
     if distribution.min_new_tokens:
         steps.append(processors.MinLength(distribution.min_new_tokens, tuple(eos_ids)))
-    limit = distribution.max_new_tokens
-    steps += [_checked(each, vocabulary, limit) for each in listed(distribution.processors or ())]
+    for each in listed(distribution.processors or ()):
+        steps.append(_checked_processor(each, vocabulary, distribution.max_new_tokens))
     return Target(top_k=distribution.top_k, processors=steps, **numbers)
 
 
-def _checked(
-    given: str | processors.Processor, vocabulary: int, limit: int
-) -> processors.Processor:
+def _checked_processor(given: str | Processor, vocabulary: int, limit: int) -> Processor:
     """A user's processor, once it is known to trace and to give logits."""
     function = import_function(given) if isinstance(given, str) else given
     arguments = np.zeros(vocabulary, np.float32), np.zeros(limit, np.int32), np.int32(0)
+    processed = Target(processors=[function]).processed
+    _traced_shape("processor(logits, tokens, length)", processed, arguments)
+    return function
+
+
+def _checked_potential(given: str | Potential, limit: int) -> Potential:
+    """A user's potential, once it is known to trace and to give one number."""
+    function = import_function(given) if isinstance(given, str) else given
+    arguments = np.zeros(limit, np.int32), np.int32(1), np.bool_(False)
+    if shape := _traced_shape("potential(tokens, length, finished)", function, arguments):
+        raise ValueError(f"a potential must give one number, log φ; got the shape {list(shape)}")
+    return function
+
+
+def _traced_shape(call: str, function: Callable, arguments: tuple) -> tuple[int, ...]:
     try:
-        jax.eval_shape(Target(processors=[function]).processed, *arguments)
+        return jax.eval_shape(lambda *given: jnp.asarray(function(*given)), *arguments).shape
     except Exception as error:  # it is the user's code
         reason = str(error).partition("\n")[0]
-        raise ValueError(f"processor(logits, tokens, length) must run in JAX: {reason}") from None
-    return function
+        raise ValueError(f"{call} must run in JAX: {reason}") from None
 
 
 def contexts(model: Model, sources: Sequence[Encoded], size: int) -> np.ndarray:
@@ -73,7 +87,7 @@ def free_target(model: Model, distribution: Distribution) -> Target:
     steps = distribution.max_new_tokens
     return plain_target(distribution, model.eos_ids, model.vocabulary).replace(
         cut_counts=distribution.cut != "wrong",
-        potential=distribution.potential and potential.checked(distribution.potential, steps),
+        potential=distribution.potential and _checked_potential(distribution.potential, steps),
     )
 
 
