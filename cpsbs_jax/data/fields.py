@@ -122,11 +122,9 @@ class Fields:
         if isinstance(value, str | numbers.Number | datetime.date):
             return str(value)
         kind = "nothing" if value is None else f"a {type(value).__name__}"
-        inside = (
-            f"; name a part, as in {field}.{list(value)[-1]}"
-            if isinstance(value, dict) and value
-            else ""
-        )
+        inside = ""
+        if isinstance(value, dict) and value:
+            inside = f"; name a part, as in {field}.{list(value)[-1]}"
         raise ValueError(f"{self.where} has {kind} in {field!r}, not text or a number{inside}")
 
 

@@ -38,11 +38,8 @@ class InputWarnings(LineWarnings):
             if ends_word and after.isalnum() and not is_unspaced(before + after):
                 joined = source.split()[-1][-20:] + target.split()[0][:20]
                 advice = "begin the target with one if that is not meant"
-                self.add(
-                    name,
-                    f"a prompt and its target are joined with no space, as {joined!r}; {advice}",
-                    "joined",
-                )
+                message = f"a prompt and its target are joined with no space, as {joined!r}"
+                self.add(name, f"{message}; {advice}", "joined")
 
     def _lacking(self, name: str, what: str, text: str, ids: list[int]) -> None:
         tokenizer = self._model.tokenizer

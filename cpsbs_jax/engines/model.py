@@ -108,11 +108,11 @@ class Model(abc.ABC):
     def settings(self) -> dict[str, Any]:
         """All about it that decides a result."""
         identity = {"prefix": self.prefix, "backend": self.backend, "revision": self.fingerprint}
-        reading: dict[str, Any] = {
+        reading: dict[str, object] = {
             "chat": self.chat,
             "control_tokens": self.input_format.control_tokens,
+            "chat_args": self.input_format.chat_args or None,
         }
-        reading["chat_args"] = self.input_format.chat_args or None
         return reading | dict(self.loaded_with) | identity
 
     @property

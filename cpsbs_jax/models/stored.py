@@ -34,8 +34,8 @@ def first_of(stored: Container[str], *names: str) -> Stored:
 
 
 def head_sources(stored: Container[str], tied: bool) -> Sources:
-    own = not tied or "lm_head.weight" in stored
-    return {"head": Stored(("lm_head.weight",))} if own else {}
+    has_head = not tied or "lm_head.weight" in stored
+    return {"head": Stored(("lm_head.weight",))} if has_head else {}
 
 
 def layer_sources(ours: str, theirs: str, bias: bool = False, **parts: str) -> Sources:

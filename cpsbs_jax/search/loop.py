@@ -71,10 +71,8 @@ def decode(
     rules = Rules(strategy, target or Target(), tuple(decoder.eos_ids), max_new_tokens, per_token)
     rules.check()
     programs.make_room()
-    stepper, starts = (
-        Stepper(decoder, params, rules),
-        Starts(keys, given, jnp.ones(keys.shape, bool)),
-    )
+    stepper = Stepper(decoder, params, rules)
+    starts = Starts(keys, given, jnp.ones(keys.shape, bool))
     one = lanes.prefill_shapes(decoder, params, inputs, max_new_tokens)
     # Room costs a CPU no time, and within one program it could not save memory either.
     sizes = [max_new_tokens] if tuning().piecewise else rooms(max_new_tokens)

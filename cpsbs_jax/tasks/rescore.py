@@ -120,11 +120,8 @@ class Rescoring(Job[Rescored]):
             ranked.sort(key=lambda entry: -entry["score"])
             best: dict = ranked[0] if ranked else {"text": "", "score": None}
             top = ranked[: self.options.choice.top]
-            yield [
-                Rescored(
-                    example.line, best["text"], best["score"], top, example.id, example.text or None
-                )
-            ]
+            source = example.text or None
+            yield [Rescored(example.line, best["text"], best["score"], top, example.id, source)]
 
     def _pairs(self, scorer: Scorer) -> list[Pair]:
         model, pairs, warnings = scorer.model, [], InputWarnings(scorer.model)
@@ -140,11 +137,8 @@ class Rescoring(Job[Rescored]):
                 if is_as_drawn and _spells(model, hypothesis, whole=True):
                     # Text can hide a token, or be tokenised in another way than it was written.
                     ids = hypothesis.tokens
-                    ids = (
-                        ids
-                        if set(ids[-1:]) & set(model.eos_ids)
-                        else ids + model.encode_target("")[-1:]
-                    )
+                    if ids[-1] not in model.eos_ids:
+                        ids = ids + model.encode_target("")[-1:]
                     pair = model.encode_line(line, context), ids
                 else:
                     pair = scorer.pair(source, text, line)
@@ -170,9 +164,8 @@ def _distinct(samples: list[Sample]) -> dict[str, Hypothesis]:
 
 def _spells(model: Model, hypothesis: Hypothesis, whole: bool) -> bool:
     """Whether the saved tokens give the saved text here; unless `whole`, more may follow."""
-    if not hypothesis.tokens or not all(
-        0 <= token < model.vocabulary for token in hypothesis.tokens
-    ):
+    are_known = all(0 <= token < model.vocabulary for token in hypothesis.tokens)
+    if not (hypothesis.tokens and are_known):
         return False
     text, saved = model.text(hypothesis.tokens).removeprefix(" "), hypothesis.text.removeprefix(" ")
     return text == saved if whole else text.startswith(saved)

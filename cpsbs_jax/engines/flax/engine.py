@@ -63,10 +63,8 @@ class FlaxEngine:
     ) -> Iterator[tuple[Request, Beams]]:
         rules.check()
         rules = rules.replace(target=self._devices.place(rules.target, EVERYWHERE))
-        stepper, batch = (
-            Stepper(self._network.decoder, self._network.placed_params, rules),
-            self.batch,
-        )
+        stepper = Stepper(self._network.decoder, self._network.placed_params, rules)
+        batch = self.batch
         numbers = np.uint32(seeds.seed), np.int32(seeds.stream)
         for length, units in self._by_length(requests).items():
             costs, rows = self._costs(rules.strategy.k, length), batch.runs * rules.strategy.k

@@ -79,11 +79,8 @@ class Reader(NamedTuple):
         rest = max(1 - sum(listing.values()), 0.0)
         if self.reporting.tempered or self.sampling.temperature == 1:
             return listing, chance, rest, True
-        power, best, last = (
-            1 / self.sampling.temperature,
-            max(listing.values()),
-            min(listing.values()),
-        )
+        power = 1 / self.sampling.temperature
+        best, last = max(listing.values()), min(listing.values())
         others = max(self.vocabulary - len(listing), 0)
         rest = min(rest + _LEAST_REST, others * last)
         # Below a temperature of 1 the rest gains most if it is lumped, and above if it is spread.

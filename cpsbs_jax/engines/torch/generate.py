@@ -59,9 +59,8 @@ class GenerateOutput(ModelOutput):
 
     sequences: Tensor | None = None  # [B·K, length]
     log_probs: Tensor | None = None  # [B·K], under the distribution that was sampled
-    log_weights: Tensor | None = (
-        None  # [B·K]: Σ exp(log_weight)·f estimates E[f]; None for a search
-    )
+    # [B·K]: Σ exp(log_weight)·f estimates E[f]; None for a search
+    log_weights: Tensor | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -94,17 +93,12 @@ def _generate(
     wanted = _target_options(asked, options.distribution)
     del arguments["logits_processor"], arguments["stopping_criteria"]  # the checkpoint's own
     ids, arguments = _one_row_each(config, ids, arguments)
-    if (
-        config.forced_bos_token_id is not None
-        and ids.shape[1] == 1
-        and module.config.is_encoder_decoder
-    ):
+    has_only_its_start = module.config.is_encoder_decoder and ids.shape[1] == 1
+    if has_only_its_start and config.forced_bos_token_id is not None:
         ids = torch.cat([ids, torch.full_like(ids, config.forced_bos_token_id)], dim=1)
-    steps = (
-        options.distribution.max_new_tokens
-        if "max_new_tokens" in options.given
-        else config.max_length - ids.shape[1]
-    )
+    steps = options.distribution.max_new_tokens
+    if "max_new_tokens" not in options.given:
+        steps = config.max_length - ids.shape[1]
     ends = () if config.eos_token_id is None else tuple(np.ravel(config.eos_token_id).tolist())
     # With no seed, each call draws afresh from PyTorch's generator, as `generate` itself does.
     seed = options.method.seed if "seed" in options.given else int(torch.randint(2**31, ()))

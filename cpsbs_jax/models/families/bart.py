@@ -73,9 +73,9 @@ def _sources(model: Transformer, stored: Container[str]) -> Sources:
         sources["encoder_positions"] = Stored((f"{root}encoder.embed_positions.weight",))
     norm = "layernorm_embedding" if model.shape.post_norm else "layer_norm"
     for side, layers in (("encoder", model.encoder_layers), ("decoder", model.layers)):
-        own = Stored((f"{root}{side}.embed_tokens.weight",))
-        if own.names[0] in stored and own != embedding:
-            sources[f"{side}_embedding"] = own
+        of_side = Stored((f"{root}{side}.embed_tokens.weight",))
+        if of_side.names[0] in stored and of_side != embedding:
+            sources[f"{side}_embedding"] = of_side
         sources |= layer_sources(side, f"{root}{side}.", True, norm=norm)
         for i in range(layers):
             sources |= layer_sources(

@@ -50,9 +50,9 @@ def describe(config: Config, stored: Container[str]) -> tuple[Transformer, Sourc
     for side, layers, mlp in (("encoder", model.encoder_layers, 1), ("decoder", model.layers, 2)):
         bias = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
         sources[f"{side}_bias"] = Stored((bias,))
-        own = Stored((f"{side}.embed_tokens.weight",))
-        if own.names[0] in stored and own != sources["embedding"]:
-            sources[f"{side}_embedding"] = own
+        of_side = Stored((f"{side}.embed_tokens.weight",))
+        if of_side.names[0] in stored and of_side != sources["embedding"]:
+            sources[f"{side}_embedding"] = of_side
         sources |= layer_sources(side, f"{side}.", norm="final_layer_norm")
         dense = f"{mlp}.DenseReluDense"
         for i in range(layers):

@@ -42,10 +42,8 @@ class HindsightWeights:
 
     def __call__(self, asked: Request, outputs: Outputs, seeds: Seeds) -> np.ndarray:
         beams, runs, parts = outputs.beams.with_width(self._limit), self._runs, []
-        forced, seeds = (
-            np.asarray(beams.tokens[beams.valid]),
-            Seeds(seeds.seed, _HINDSIGHT[seeds.stream]),
-        )
+        forced = np.asarray(beams.tokens[beams.valid])
+        seeds = Seeds(seeds.seed, _HINDSIGHT[seeds.stream])
         for group in _groups(len(forced), runs):
             given = np.repeat(forced[group], runs, axis=0)
             first = (asked.first * self._k + group[0]) * runs

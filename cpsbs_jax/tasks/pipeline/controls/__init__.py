@@ -31,6 +31,10 @@ def controlled(metrics: Mapping[str, object]) -> set[str]:
     return {name for name, metric in metrics.items() if metric in ("entropy", *coefficients())}
 
 
+def _sums(outputs: Outputs) -> np.ndarray:
+    return np.asarray(outputs.beams.report["own"]["sums"])
+
+
 class Controls:
     def __init__(self, system: System, examples: Sequence[Example], metrics: set[str]):
         self._model, self._temperature = system.model, system.distribution.temperature
@@ -49,9 +53,7 @@ class Controls:
         """The sums [R, K, NAMES], in units in which one set of coefficients suits every line."""
         # τ·log p is the gap between logits, and one token matters less in a longer sentence.
         units = [self._temperature if name.startswith("log_prob") else 1 for name in NAMES]
-        return (
-            np.asarray(outputs.beams.report["own"]["sums"]) * units / (len(self._ids(example)) + 2)
-        )
+        return _sums(outputs) * units / (len(self._ids(example)) + 2)
 
     def added(
         self, example: Example, outputs: Outputs, values: dict[str, Values]
@@ -60,9 +62,7 @@ class Controls:
 
         def control(metric: str) -> np.ndarray:
             if metric == "entropy":  # what is left is the sum of each step's exact entropy
-                return -np.asarray(outputs.beams.report["own"]["sums"])[
-                    ..., NAMES.index("log_prob")
-                ]
+                return -_sums(outputs)[..., NAMES.index("log_prob")]
             return self.scaled(example, outputs) @ coefficients()[metric] * bool(self._ids(example))
 
         controlled = self._metrics & values.keys()
