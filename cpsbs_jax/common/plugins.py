@@ -1,10 +1,12 @@
-"""Users' own code, named as module:function."""
+"""Users' code, named as module:function."""
 
 import importlib
 import os
 import sys
 from collections.abc import Callable
 from typing import Any
+
+from cpsbs_jax.common.printing import prints_to_stderr
 
 
 def import_function(path: str) -> Callable[..., Any]:
@@ -15,9 +17,10 @@ def import_function(path: str) -> Callable[..., Any]:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        found = getattr(importlib.import_module(module), name)
+        with prints_to_stderr():
+            function = getattr(importlib.import_module(module), name)
     except (Exception, SystemExit) as error:  # importing runs the user's code
         raise ValueError(f"cannot import {path}: {type(error).__name__}: {error}") from None
-    if not callable(found):
-        raise ValueError(f"{path} is a {type(found).__name__}, not a function")
-    return found
+    if not callable(function):
+        raise ValueError(f"{path} is a {type(function).__name__}, not a function")
+    return function

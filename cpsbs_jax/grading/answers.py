@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable
 import regex
 
 from cpsbs_jax.common.plugins import import_function
+from cpsbs_jax.common.printing import prints_to_stderr
 from cpsbs_jax.data.example import Example
 from cpsbs_jax.grading.mathematics.final_answer import final_answer
 from cpsbs_jax.grading.normal_forms import NORMAL_FORMS
 from cpsbs_jax.grading.options import GradingOptions
-from cpsbs_jax.grading.printing import prints_to_stderr
 from cpsbs_jax.text.scripts import UNSPACED, composed, words
 
 ANSWER_METRICS = ("exact_match", "contains", "f1")
@@ -156,8 +156,7 @@ class AnswerReader:
 
 def _users(function: str | Callable[..., object]) -> Callable[..., object]:
     """A user's function, or the one named module:function, kept from printing among the records."""
-    with prints_to_stderr():
-        loaded = import_function(function) if isinstance(function, str) else function
+    loaded = import_function(function) if isinstance(function, str) else function
     return prints_to_stderr()(loaded)
 
 

@@ -12,7 +12,6 @@ from cpsbs_jax.common.plugins import import_function
 from cpsbs_jax.data.example import Example
 from cpsbs_jax.grading.answers import ANSWER_METRICS, AnswerReader
 from cpsbs_jax.grading.options import GradingOptions, Metric
-from cpsbs_jax.grading.printing import prints_to_stderr
 from cpsbs_jax.grading.users_metric import UsersMetric
 from cpsbs_jax.text.scripts import bleu_tokenizer, composed, words
 
@@ -97,8 +96,7 @@ def text_metric(
         return functools.partial(_sacrebleu, str(metric), tokenize, options.tokenize is None)
     if metric in ANSWER_METRICS:
         return functools.partial((reader or AnswerReader(options)).scores, str(metric))
-    with prints_to_stderr():
-        function = import_function(metric) if isinstance(metric, str) else metric
+    function = import_function(metric) if isinstance(metric, str) else metric
     if not callable(function):
         raise ValueError(f"a metric is a name or a function, not a {type(function).__name__}")
     return cast(BatchMetric, UsersMetric(function, metric_name(metric), options))

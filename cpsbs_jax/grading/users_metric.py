@@ -6,9 +6,9 @@ from concurrent.futures import Future
 
 import numpy as np
 
+from cpsbs_jax.common.printing import prints_to_stderr
 from cpsbs_jax.data.example import Example
 from cpsbs_jax.grading.options import GradingOptions
-from cpsbs_jax.grading.printing import prints_to_stderr
 from cpsbs_jax.grading.workers import Call, Reply, Workers
 
 Texts = tuple[str, ...]  # of one call
