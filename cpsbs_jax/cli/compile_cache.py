@@ -1,4 +1,4 @@
-"""Keeps compiled programs from one run to the next."""
+"""Keeps compiled programs from one job to the next."""
 
 import contextlib
 import os

@@ -40,7 +40,7 @@ class ScorerFlags(Checked):
 EXAMPLE = "cpsbs rescore --samples=samples.jsonl --language_model=distilbert/distilgpt2"
 COMMON = "samples", "model", "reverse_model", "language_model", "text_output"
 FLAGS = ScorerFlags, RescoreOptions, TextFlags
-# How the run that sampled loaded its model, where no flag here says otherwise.
+# How the job that sampled loaded its model, where no flag here says otherwise.
 _INHERITED = ("prefix", "chat", "language", "source_language", "control_tokens", "backend")
 _INHERITED_ALONE = ("dtype", "precision", "chat_args")
 

@@ -20,7 +20,7 @@ def say(message: str) -> None:
 
 
 def warn_at_start(message: str) -> None:
-    """Holds a warning until the run starts, so that a refusal stays one line."""
+    """Holds a warning until the job starts, so that a refusal stays one line."""
     _waiting.append(message)
 
 
@@ -29,7 +29,7 @@ def forget_warnings() -> None:
 
 
 def progress(total: int, done: int, unit: str) -> tqdm:
-    """A progress bar, shown where standard error is a terminal. The run starts here."""
+    """A progress bar, shown where standard error is a terminal. The job starts here."""
     for message in _waiting:
         say(f"warning: {message}")
     forget_warnings()

@@ -47,12 +47,12 @@ chosen: Tuning | None = None
 
 
 def tuning() -> Tuning:
-    """The tuning that CPSBS_TUNING names, or else the device's own."""
+    """The tuning that CPSBS_TUNING names, or else the device's."""
     name = os.environ.get("CPSBS_TUNING")
     if name and name not in _BY_NAME:
         raise ValueError(f"CPSBS_TUNING must be {' or '.join(_BY_NAME)}; got {name!r}")
-    own = CPU if jax.default_backend() == "cpu" else ACCELERATOR
-    return chosen or (_BY_NAME[name] if name else own)
+    of_device = CPU if jax.default_backend() == "cpu" else ACCELERATOR
+    return chosen or (_BY_NAME[name] if name else of_device)
 
 
 def agreed(number: float) -> float:

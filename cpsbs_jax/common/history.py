@@ -43,9 +43,9 @@ class PerInput(struct.PyTreeNode):
 
     value: PyTree
 
-    def read(self, function: Callable[[PyTree, PyTree], Result], own: PyTree) -> Result:
-        """`function(value, own)`. It must get all that depends on the hypothesis through `own`."""
-        return function(self.value, own)
+    def read(self, function: Callable[[PyTree, PyTree], Result], per_row: PyTree) -> Result:
+        """`function(value, per_row)`. All that depends on the hypothesis must be in `per_row`."""
+        return function(self.value, per_row)
 
 
 def split_histories(cache: PyTree) -> tuple[list[PyTree], PyTree]:

@@ -19,7 +19,7 @@ def located(message: str, first: str, others: int) -> str:
 
 
 class Located(NamedTuple):
-    """A stored warning, taken apart. It has a line or an id, unless it is about the whole run."""
+    """A stored warning, taken apart. It has a line or an id, unless it is about the whole job."""
 
     message: str
     line: int | None = None

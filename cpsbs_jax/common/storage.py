@@ -37,10 +37,10 @@ def whole_lines(path: Path) -> Iterator[bytes]:
         yield from (line for line in file if line.endswith(b"\n"))
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     """A fingerprint of anything that JSON can hold, with any arrays and paths in it."""
     text = json.dumps(
-        value, default=lambda own: own.tolist() if hasattr(own, "tolist") else str(own)
+        value, default=lambda item: item.tolist() if hasattr(item, "tolist") else str(item)
     )
     return hashlib.sha256(text.encode()).hexdigest()
 
@@ -72,7 +72,7 @@ def digest_files(paths: Iterable[Path]) -> str:
 
 @contextlib.contextmanager
 def alone_with(path: Path) -> Iterator[None]:
-    """Refuses a second run on the same output. The system drops the lock if this one is killed."""
+    """Refuses a second job on the same output. The system drops the lock if this one is killed."""
     lock = filelock.FileLock(path.with_name(f".{path.name}.lock"))
     try:
         lock.acquire(timeout=0)
@@ -87,12 +87,12 @@ def alone_with(path: Path) -> Iterator[None]:
 
 
 def read_notes(path: Path, expected_format: int) -> dict[str, Any]:
-    """A run's notes: a JSON object with `format` and `settings`."""
+    """A job's notes: a JSON object with `format` and `settings`."""
     try:
         notes = json.loads(path.read_bytes())
-        found, _ = notes["format"], dict(notes["settings"])
+        stated, _ = notes["format"], dict(notes["settings"])
     except (ValueError, KeyError, TypeError, RecursionError):
         raise ValueError(f"{path} is damaged, or does not describe a run") from None
-    if found != expected_format:
-        raise ValueError(f"{path} has format {found}, and this version reads {expected_format}")
+    if stated != expected_format:
+        raise ValueError(f"{path} has format {stated}, and this version reads {expected_format}")
     return notes

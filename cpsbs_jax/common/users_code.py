@@ -1,4 +1,4 @@
-"""A fingerprint of a user's own code, so that an edit is never taken for the same work."""
+"""A fingerprint of a user's code, so that an edit is never taken for the same work."""
 
 import ast
 import dis

@@ -1,7 +1,6 @@
 """An exact draw from a head-and-tail design."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from cpsbs_jax.common.hardware import tuning
 from cpsbs_jax.cps import tree
 from cpsbs_jax.cps.design import Design
 from cpsbs_jax.cps.table import reverse_sequential
+from cpsbs_jax.types import PyTree
 
 EMPTY = -1
 FAILED = -2
@@ -70,7 +70,8 @@ def _draw_tail(key: Array, design: Design, k: int) -> tuple[Array, Array, Array]
         first = accepted.argmax()
         return numbers[-1] + 1, index[first], taken[first], accepted[first]
 
-    start: Any = (jnp.int32(0), jnp.zeros(room, jnp.int32), jnp.zeros(room, bool), jnp.bool_(False))
+    nothing = jnp.zeros(room, jnp.int32), jnp.zeros(room, bool)
+    start: PyTree = jnp.int32(0), *nothing, jnp.bool_(False)
     _, index, taken, accepted = lax.while_loop(
         lambda state: sound & ~state[3] & (state[0] < max_trials), next_trials, start
     )

@@ -23,20 +23,20 @@ def log_partition(log_weights: Array, k: int) -> Array:
 
 def log_inclusion(log_weights: Array, k: int) -> Array:
     """log π_n = log w_n·Σ_j W(those before n, j)·W(those after n, k − 1 − j) / Z."""
-    own = centred(log_weights, k)
-    before, after = log_table(own, k), log_table(own[::-1], k)[::-1]
+    log_odds = centred(log_weights, k)
+    before, after = log_table(log_odds, k), log_table(log_odds[::-1], k)[::-1]
     pairs = before[:-1, :k] + after[1:, :k][:, ::-1]
     others = lax.scan(lambda total, pair: (log_add(total, pair), None), pairs[:, 0], pairs.T[1:])[0]
-    takes_all = (own > -jnp.inf).sum() <= k
-    found = jnp.where(takes_all, 0, own + others - finite_or_zero(before[-1, k]))
-    return jnp.where(own > -jnp.inf, jnp.minimum(found, 0), -jnp.inf)
+    takes_all = (log_odds > -jnp.inf).sum() <= k
+    log_chance = jnp.where(takes_all, 0, log_odds + others - finite_or_zero(before[-1, k]))
+    return jnp.where(log_odds > -jnp.inf, jnp.minimum(log_chance, 0), -jnp.inf)
 
 
 def set_log_prob(log_weights: Array, index: Array) -> Array:
     """Of sorted indices, with −1 where fewer items are possible."""
-    own, taken = centred(log_weights, index.size), index >= 0
-    size = jnp.minimum((own > -jnp.inf).sum(), index.size)
-    members = jnp.where(taken, own.at[index].get(mode="fill", fill_value=-jnp.inf), 0).sum()
+    log_odds, taken = centred(log_weights, index.size), index >= 0
+    size = jnp.minimum((log_odds > -jnp.inf).sum(), index.size)
+    members = jnp.where(taken, log_odds.at[index].get(mode="fill", fill_value=-jnp.inf), 0).sum()
     is_set = (taken.sum() == size) & ~(taken[1:] & (jnp.diff(index) == 0)).any()
-    log_z = log_table(own, index.size)[-1, size]
+    log_z = log_table(log_odds, index.size)[-1, size]
     return jnp.where(is_set, jnp.minimum(members - log_z, 0), -jnp.inf)

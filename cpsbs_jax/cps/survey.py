@@ -63,8 +63,8 @@ def proportional_probs(sizes: ArrayLike, k: int) -> Array:
     sure = jnp.argmax(jnp.append(places * ranked <= rest, True))
     left = rest.at[sure].get(mode="fill", fill_value=0)
     scale = (k - sure) / jnp.where(left > 0, left, 1)
-    found = jnp.where(left > 0, jnp.minimum(vector * scale, 1), vector > 0)
-    return jnp.where((vector >= 0).all(), found, jnp.nan)
+    probs = jnp.where(left > 0, jnp.minimum(vector * scale, 1), vector > 0)
+    return jnp.where((vector >= 0).all(), probs, jnp.nan)
 
 
 def sample_pivotal(key: Array, probs: ArrayLike, k: int) -> Array:

@@ -1,7 +1,7 @@
 """Walks down a binary tree of sums. Unlike a float32 cumulative sum, it reaches every leaf."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +10,9 @@ from jax import Array, lax
 from cpsbs_jax.common.arrays import blocks, takes_first
 from cpsbs_jax.common.hardware import tuning
 
+State = TypeVar("State")
 # (state, left masses [D], right masses [D], fresh uniforms [D]) -> goes left [D], state
-Turn = Callable[[Any, Array, Array, Array], tuple[Array, Any]]
+Turn = Callable[[State, Array, Array, Array], tuple[Array, State]]
 
 _LEVELS_PER_TIER = 8
 
@@ -42,8 +43,8 @@ def build_forest(masses: Array) -> Forest:
 
 
 def descend(
-    uniforms: Array, forest: Forest, rows: Array, state: Any, turn: Turn
-) -> tuple[Array, Any]:
+    uniforms: Array, forest: Forest, rows: Array, state: State, turn: Turn[State]
+) -> tuple[Array, State]:
     """Sends D walkers down the trees `rows` [D], with uniforms [depth, D]; returns their leaves."""
     node = jnp.zeros_like(rows)
     for tier in forest.tiers:
@@ -63,7 +64,7 @@ def draw(uniforms: Array, forest: Forest, rows: Array) -> Array:
     return descend(uniforms, forest, rows, None, by_share)[0]
 
 
-def _walk(uniforms: Array, children: Array, state: Any, turn: Turn) -> tuple[Array, Any]:
+def _walk(uniforms: Array, children: Array, state: State, turn: Turn[State]) -> tuple[Array, State]:
     """Each walker's choice [D] among its children [D, width]."""
     walkers, width = children.shape
     # In heap order, node i is above nodes 2i and 2i+1; one product sums them all.
@@ -71,7 +72,7 @@ def _walk(uniforms: Array, children: Array, state: Any, turn: Turn) -> tuple[Arr
     below = (ancestors == np.arange(2 * width)).any(axis=1).astype(np.float32)
     pairs = jnp.matmul(children, below, precision="highest").reshape(walkers, width, 2)
 
-    def level(carry: tuple[Array, Any], u: Array) -> tuple[tuple[Array, Any], None]:
+    def level(carry: tuple[Array, State], u: Array) -> tuple[tuple[Array, State], None]:
         node, state = carry
         pair = pairs[jnp.arange(walkers), node]
         left, state = turn(state, pair[:, 0], pair[:, 1], u)

@@ -1,4 +1,4 @@
-"""A row's own options, and which of them its gold answer names."""
+"""A row's options, and which of them its gold answer names."""
 
 import dataclasses
 import re

@@ -30,7 +30,7 @@ def read_delimited(
 
     `columns` stands for a header that the file lacks.
     """
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # we have a limit of our own
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # `check_segment` sets the limit
     lines = [line + "\n" for line in re.split("\r\n?|\n", text.lstrip("\r\n"))]
     delimiters = ["\t", _NONE] if is_tsv and "\t" in text else [",", ";", "\t", _NONE]
     # Excel may name the delimiter in a line above the header.

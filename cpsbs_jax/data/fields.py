@@ -158,7 +158,7 @@ def _present(value: object) -> object:
 
 
 def parts(template: str) -> list[tuple[str, str | None]]:
-    """Each stretch of a template's own text, and the field after it."""
+    """Each stretch of a template's fixed text, and the field after it."""
     advice = "write {field} for a field, and {{ or }} for a brace"
     try:
         stretches = list(string.Formatter().parse(template))

@@ -10,8 +10,8 @@ _TAG = re.compile(r"([a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2})|__([a-z]+)__|>>(\
 
 def language_tags(vocabulary: Iterable[str]) -> dict[str, str]:
     """A vocabulary's language tokens, by the names that users give."""
-    found = filter(None, map(_TAG.fullmatch, vocabulary))
-    return {next(filter(None, match.groups())): match[0] for match in found}
+    matches = filter(None, map(_TAG.fullmatch, vocabulary))
+    return {next(filter(None, match.groups())): match[0] for match in matches}
 
 
 def find_tag(language: str, tags: dict[str, str]) -> str:

@@ -176,7 +176,7 @@ def from_transformers(
 
 def load_like(model: Model, name: str | os.PathLike[str]) -> Model:
     """Another checkpoint that reads its inputs as `model` does."""
-    how = {name: own for name, own in model.loaded_with.items() if name != "model"}
+    how = {name: value for name, value in model.loaded_with.items() if name != "model"}
     how |= dataclasses.asdict(model.input_format) | {"prefix": model.prefix, "chat": model.chat}
     return load(name, **how)
 

@@ -1,4 +1,4 @@
-"""The memory that a run may use, how much to put in a batch, and a refusal of what cannot fit."""
+"""The memory that a job may use, how much to put in a batch, and a refusal of what cannot fit."""
 
 import math
 from pathlib import Path
@@ -65,10 +65,10 @@ def device_bytes() -> float:
 
 def limit(memory_gb: float | None) -> float:
     """The bytes that one device may use. All hosts take the least, so they plan the same shapes."""
-    own = 0.8 * device_bytes() if memory_gb is None else memory_gb * GB
+    allowed = 0.8 * device_bytes() if memory_gb is None else memory_gb * GB
     if jax.process_count() == 1:
-        return own
-    return float(multihost_utils.process_allgather(np.float32(own)).min())
+        return allowed
+    return float(multihost_utils.process_allgather(np.float32(allowed)).min())
 
 
 def require(needed: float, allowed: float, what: str, advice: str) -> None:

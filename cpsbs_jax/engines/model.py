@@ -84,7 +84,7 @@ class Model(abc.ABC):
 
     @property
     def is_base(self) -> bool:
-        """Whether it just goes on from the prompt's own text, with no turn of its own to end."""
+        """Whether it just goes on from the prompt's text, with no turn to end."""
         return self.continues_prompt and not self.chat
 
     def prompts(self, sources: Sequence[Source]) -> Prompt:
@@ -322,7 +322,7 @@ def check_shared_positions(line: int, prompt: int, output: int, positions: int |
 
 
 def check_source_positions(line: int, source: int, positions: int | None) -> None:
-    """For an encoder's own table of positions."""
+    """For an encoder's table of positions."""
     if positions and source > positions:
         raise ValueError(f"line {line} has {source:,} tokens; the model's limit is {positions:,}")
 

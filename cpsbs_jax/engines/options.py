@@ -51,7 +51,7 @@ class Distribution(Checked):
     max_new_tokens: int = option(
         DEFAULT_LIMIT, int, "A sequence is cut here, and flagged.", 1, MAX_TOKENS
     )
-    # None where the limit is our own, so that nobody has said what a cut output is worth.
+    # None where the limit is the default, so that nobody has said what a cut output is worth.
     cut: str | None = option(
         None,
         str,
@@ -97,7 +97,7 @@ class Distribution(Checked):
             object.__setattr__(self, "cut", "text")
         if not all(isinstance(stop, str) for stop in self.stops):
             raise ValueError(f"stop must be a string or a list of strings; got {self.stop!r}")
-        # One spelling, so that a run from Python and one from the command have the same notes.
+        # One spelling, so that a job from Python and one from the command have the same notes.
         object.__setattr__(
             self, "stop", self.stops[0] if len(self.stops) == 1 else self.stops or None
         )

@@ -1,4 +1,4 @@
-"""Sentence metrics on text: sacrebleu's, a user's own, and the paper's diversity."""
+"""Sentence metrics on text: sacrebleu's, a user's, and the paper's diversity."""
 
 import functools
 import unicodedata
@@ -27,7 +27,7 @@ RANGES = dict.fromkeys(SACREBLEU_METRICS, (0.0, 100.0)) | dict.fromkeys(ANSWER_M
 
 @functools.cache
 def scorer(name: str, tokenize: str = "13a") -> BLEU | CHRF:
-    """sacrebleu's metric with the settings of its own `sentence_bleu` or `sentence_chrf`."""
+    """sacrebleu's metric with the settings of its `sentence_bleu` or `sentence_chrf`."""
     if tokenize not in BLEU.TOKENIZERS:
         raise ValueError(f"tokenize must be one of {', '.join(BLEU.TOKENIZERS)}; got {tokenize!r}")
     try:

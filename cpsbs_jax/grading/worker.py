@@ -26,7 +26,7 @@ def end_group(leader: int) -> None:
 def _watch(server: int, lifeline: int) -> None:
     """Ends the group once the server or the caller is gone, whichever way they went.
 
-    This is a process of its own, since a metric that hangs may let no other thread run.
+    This is a separate process, since a metric that hangs may let no other thread run.
     """
 
     def wait_for_caller() -> None:

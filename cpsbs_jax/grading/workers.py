@@ -1,4 +1,4 @@
-"""Calls a user's metric in processes of their own, so that several run at once and each can end."""
+"""Calls a user's metric in separate processes, so that several run at once and each can end."""
 
 import contextlib
 import os

@@ -1,8 +1,8 @@
-"""Makes a Decoder of a user's own model, and checks one that was written by hand."""
+"""Makes a Decoder of a user's model, and checks one that was written by hand."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,9 @@ from jax import Array, lax
 
 from cpsbs_jax.search.scoring import stepped_logits
 from cpsbs_jax.types import Decoder, HasForward, PyTree
+
+if TYPE_CHECKING:
+    from flax import linen, nnx
 
 # (params, inputs, tokens [T]) -> logits [T, V], where row t is for token t and reads tokens[:t]
 Forward = Callable[[PyTree, PyTree, Array], Array]
@@ -26,12 +29,14 @@ class FunctionDecoder:
     next_logits: Callable[[PyTree, PyTree, Array, Array], Array]
     eos_ids: tuple[int, ...]
 
-    def prefill(self, params: PyTree, inputs: PyTree, max_steps: int) -> tuple[Any, Any, Array]:
+    def prefill(
+        self, params: PyTree, inputs: PyTree, max_steps: int
+    ) -> tuple[PyTree, Array, Array]:
         tokens = jnp.zeros(max_steps, jnp.int32)
         return inputs, tokens, self.next_logits(params, inputs, tokens, jnp.int32(0))
 
     def step(
-        self, params: PyTree, shared: Any, cache: Array, token: Array, t: Array
+        self, params: PyTree, shared: PyTree, cache: Array, token: Array, t: Array
     ) -> tuple[Array, Array]:
         tokens = cache.at[t].set(token)
         return tokens, self.next_logits(params, shared, tokens, t + 1)
@@ -41,7 +46,7 @@ class FunctionDecoder:
 class _Fixed:
     """What a module is called with besides its parameters. `jit` tells these apart by identity."""
 
-    keywords: dict[str, Any]
+    keywords: dict[str, object]
     state: PyTree = None
 
 
@@ -49,7 +54,7 @@ class _Fixed:
 class _Causal:
     """A causal module's logits for the start token and a prefix, read at the prefix's end."""
 
-    module: Any
+    module: Any  # a Linen module, or an NNX graph definition
     start_id: int
     fixed: _Fixed | None
 
@@ -88,7 +93,9 @@ class _ModuleDecoder(FunctionDecoder):
         return every_step(params, inputs, tokens.astype(jnp.int32))
 
 
-def from_linen(module: Any, start_id: int, eos_ids: tuple[int, ...], **keywords: Any) -> Decoder:
+def from_linen(
+    module: "linen.Module", start_id: int, eos_ids: tuple[int, ...], **keywords: object
+) -> Decoder:
     """A decoder of a causal `module(inputs[B, ...], tokens[B, T]) -> logits[B, T, V]`.
 
     Args:
@@ -105,7 +112,7 @@ def from_linen(module: Any, start_id: int, eos_ids: tuple[int, ...], **keywords:
 
 
 def from_nnx(
-    module: Any, start_id: int, eos_ids: tuple[int, ...], **keywords: Any
+    module: "nnx.Module", start_id: int, eos_ids: tuple[int, ...], **keywords: object
 ) -> tuple[Decoder, PyTree]:
     """`from_linen` for an NNX module. It also returns the module's `nnx.Param` variables.
 
@@ -136,7 +143,7 @@ def check_decoder(
 ) -> None:
     """Raises ValueError if stepping through tokens [T] of one input disagrees with a full pass.
 
-    The full pass is `forward`, or else the decoder's own. An adapted module has no cache; it is
+    The full pass is `forward`, or else the decoder's. An adapted module has no cache; it is
     checked for looking ahead instead, by showing it all the tokens at every step.
     """
     tokens = jnp.asarray(tokens)

@@ -76,7 +76,7 @@ class Architecture:
             x += jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=1)
         if self.max_positions is None:
             return x
-        # Past the model's positions the run fails on NaN; an index would be clamped in silence.
+        # Past the model's positions a run fails on NaN; an index would be clamped in silence.
         return jnp.where((at < self.max_positions)[:, None], x, jnp.nan)
 
     def _bias(

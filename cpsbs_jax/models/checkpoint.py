@@ -20,7 +20,7 @@ from safetensors.numpy import save_file
 from cpsbs_jax.common import storage
 from cpsbs_jax.models.families import describe
 from cpsbs_jax.models.hub import download
-from cpsbs_jax.models.stored import Sources, Stored, Unsupported
+from cpsbs_jax.models.stored import Config, Sources, Stored, Unsupported
 from cpsbs_jax.models.transformer import Transformer
 from cpsbs_jax.text.pieces import JsonPieces
 from cpsbs_jax.text.tokenizer import Tokenizer
@@ -75,8 +75,8 @@ class Checkpoint:
                 raise ValueError(f"{name} is a folder, and revision is for a name on the hub")
             return cls(Path(name).expanduser(), None)
         folder = download(str(name), revision, [*SETTINGS_FILES, ADAPTER])
-        found = cls(folder, folder.name, str(name))
-        return found.with_weights() if weights else found
+        checkpoint = cls(folder, folder.name, str(name))
+        return checkpoint.with_weights() if weights else checkpoint
 
     def __str__(self) -> str:
         return self.name or str(self.folder)
@@ -111,7 +111,7 @@ class Checkpoint:
             config["chat_template"] = template.read_text(encoding="utf-8")
         return Tokenizer(JsonPieces(self.settings(file, required=True)), config)
 
-    def settings(self, file: str, required: bool = False) -> dict[str, Any]:
+    def settings(self, file: str, required: bool = False) -> Config:
         path = self.folder / file
         if not path.exists() and not required:
             return {}
@@ -138,7 +138,7 @@ class Checkpoint:
         return [WEIGHTS] if (self.folder / WEIGHTS).exists() or not shards else sorted(shards)
 
     @functools.cached_property
-    def tensors(self) -> dict[str, Any]:
+    def tensors(self) -> dict[str, safe_open]:
         """Each tensor's name, and the open file that holds it."""
         files = []
         for name in self._weight_files:
@@ -209,7 +209,7 @@ class Checkpoint:
         """Writes this checkpoint again with other weights, in the layout that it came in."""
         flat = traverse_util.flatten_dict(params, sep="/")
         tensors: dict[str, np.ndarray] = {}
-        # The parameters may have a head of their own, or lack an embedding, unlike these files.
+        # The parameters may have a separate head, or lack an embedding, unlike these files.
         sources = {"head": Stored(("lm_head.weight",))} | self.description[1]
         for path, stored in ((p, s) for p, s in sources.items() if p in flat):
             value = np.asarray(flat[path], np.float32)

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cpsbs_jax.models.attention import Memory
+from cpsbs_jax.types import PyTree
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
@@ -21,11 +21,11 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu_pytorch_tanh": jax.nn.gelu,
 }
 
-# (the layer's own data, queries [n, heads, d], their keys and values)
+# (the layer's data, queries [n, heads, d], their keys and values)
 # -> what was read [n, heads, d], what the layer keeps
-Attend = Callable[[Any, Array, Memory], tuple[Array, Any]]
-# (the layer's own data, queries [n, heads, d]) -> what was read, where it looked
-CrossAttend = Callable[[Any, Array], tuple[Array, Any]]
+Attend = Callable[[PyTree, Array, Memory], tuple[Array, PyTree]]
+# (the layer's data, queries [n, heads, d]) -> what was read, where it looked
+CrossAttend = Callable[[PyTree, Array], tuple[Array, PyTree]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Array, data: Any, attend: Attend, cross: CrossAttend | None
+        self, x: Array, data: PyTree, attend: Attend, cross: CrossAttend | None
     ) -> tuple[Array, tuple]:
         shape, n = self.shape, len(x)
 
@@ -153,7 +153,7 @@ class Block(nn.Module):
         return add_output("mlp", shape.mlp_bias, x, hidden), (kept, looked)
 
 
-def init_stack(key: Array, shape: Shape, layers: int, crossed: bool) -> Any:
+def init_stack(key: Array, shape: Shape, layers: int, crossed: bool) -> PyTree:
     """Random parameters for `run_stack`."""
     x = jnp.zeros((1, shape.width))
 
@@ -169,19 +169,19 @@ def init_stack(key: Array, shape: Shape, layers: int, crossed: bool) -> Any:
 
 def run_stack(
     shape: Shape,
-    params: Any,
+    params: PyTree,
     x: Array,
-    data: Sequence[Any],
+    data: Sequence[PyTree],
     attend: Attend,
     cross: CrossAttend | None = None,
 ) -> tuple[Array, tuple, tuple]:
     """A block for each item of `data`, and a norm; also what each block's two attentions gave."""
 
     @jax.jit  # so that the block is traced once, however many layers there are
-    def block(params: Any, x: Array, data: Any) -> Any:
+    def block(params: PyTree, x: Array, data: PyTree) -> PyTree:
         return Block(shape).apply({"params": params}, x, data, attend, cross)
 
-    def norm(x: Array) -> Any:
+    def norm(x: Array) -> PyTree:
         return shape.norm().apply({"params": params["norm"]}, x)
 
     x, extras = norm(x) if shape.post_norm else x, []

@@ -3,7 +3,7 @@
 from collections.abc import Container
 from typing import Any, NamedTuple
 
-Config = dict[str, Any]
+Config = dict[str, Any]  # as read from JSON
 
 
 class Unsupported(ValueError):

@@ -1,7 +1,6 @@
 """A model small enough to enumerate, for checking samplers and estimators against the truth."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +24,7 @@ class ToyDecoder:
         prefixes = sum(self.vocabulary**length for length in range(self.depth))
         return jax.random.normal(key, (prefixes, self.vocabulary))
 
-    def prefill(self, params: Array, inputs: Array, max_steps: int) -> tuple[Any, Any, Array]:
+    def prefill(self, params: Array, inputs: Array, max_steps: int) -> tuple[Array, Array, Array]:
         if max_steps > self.depth:
             raise ValueError(f"this model ends at {self.depth} tokens, not {max_steps}")
         return inputs, jnp.int32(0), params[0] + inputs

@@ -111,13 +111,13 @@ class Transformer(Architecture):
         return cache.coverage
 
     def step(
-        self, params: PyTree, shared: _Shared, cache: Any, token: Array, t: Array
-    ) -> tuple[Any, Array]:
+        self, params: PyTree, shared: _Shared, cache: _Cache, token: Array, t: Array
+    ) -> tuple[_Cache, Array]:
         return self.step_embedded(params, shared, cache, self.embedding(params)[token], t)
 
     def step_embedded(
-        self, params: PyTree, shared: _Shared, cache: Any, embedded: Array, t: Array
-    ) -> tuple[Any, Array]:
+        self, params: PyTree, shared: _Shared, cache: _Cache, embedded: Array, t: Array
+    ) -> tuple[_Cache, Array]:
         at = (shared.prompt_length + t)[None]
 
         def attend(layer: _Layer, query: Array, memory: Memory) -> tuple[Array, History]:
@@ -200,22 +200,27 @@ class Transformer(Architecture):
         return tuple(memory(str(layer)) for layer in range(self.layers))
 
     def _run(
-        self, params: PyTree, shared: _Shared, x: Array, attend: Attend, cache: Any = None
+        self,
+        params: PyTree,
+        shared: _Shared,
+        x: Array,
+        attend: Attend,
+        histories: tuple[History, ...] | None = None,
     ) -> tuple[Array, tuple, tuple]:
         """The decoder's stack on x [n, width]."""
 
-        def read_source(source: Memory, own: tuple[Array, Array]) -> tuple[Array, Array]:
-            queries, length = own
+        def read_source(source: Memory, per_row: tuple[Array, Array]) -> tuple[Array, Array]:
+            queries, length = per_row
             bias = jnp.where(jnp.arange(source.keys.shape[2]) < length, 0, -jnp.inf)
             read, shares = attention.attend(queries, source, bias, self.shape.precision)
             return read.result(), (shares / read.total[..., None]).mean(axis=1)
 
         def cross(layer: _Layer, queries: Array) -> tuple[Array, Array]:
             assert layer.source is not None
-            own = queries * self.query_scale, shared.source_length
-            return layer.source.read(read_source, own)
+            per_row = queries * self.query_scale, shared.source_length
+            return layer.source.read(read_source, per_row)
 
-        parts = (part or [None] * self.layers for part in (shared.source, shared.prompt, cache))
+        parts = (part or [None] * self.layers for part in (shared.source, shared.prompt, histories))
         spans = itertools.islice(itertools.cycle(self.spans), self.layers)
         layers = [_Layer(*layer) for layer in zip(*parts, spans, strict=True)]
         return run_stack(
@@ -234,8 +239,8 @@ class Transformer(Architecture):
     ) -> Attend:
         """Attention among the tokens at the positions `at` [n], and to any prompt before them."""
 
-        def bias_of(own_at: Array) -> Array:
-            return self._bias(params, own_at, at, sees(own_at[:, None], at), side)
+        def bias_of(query_at: Array) -> Array:
+            return self._bias(params, query_at, at, sees(query_at[:, None], at), side)
 
         # A short input's bias is made once for all layers. A long one's would fill the memory.
         whole_bias = bias_of(at) if len(at) <= 2 * QUERY_BLOCK else None
@@ -244,10 +249,10 @@ class Transformer(Architecture):
             queries, memory = self._place(params, layer, queries, memory, at)
             memory = by_head(memory)
 
-            def read(queries: Array, own_at: Array, bias: Array) -> Array:
-                bias, earlier = layer.span.limit(bias, own_at, at), None
+            def read(queries: Array, query_at: Array, bias: Array) -> Array:
+                bias, earlier = layer.span.limit(bias, query_at, at), None
                 if layer.prompt is not None:
-                    earlier = self._attend_prompt(params, layer, prompt_length, queries, own_at)
+                    earlier = self._attend_prompt(params, layer, prompt_length, queries, query_at)
                 precision = self.shape.precision
                 return attention.attend(queries, memory, bias, precision, earlier)[0].result()
 
@@ -264,8 +269,8 @@ class Transformer(Architecture):
     def _attend_prompt(
         self, params: PyTree, layer: _Layer, length: Array, queries: Array, at: Array
     ) -> Partial:
-        def read_prompt(prompt: Memory, own: tuple[Array, Array, Array]) -> Partial:
-            queries, at, length = own
+        def read_prompt(prompt: Memory, per_row: tuple[Array, Array, Array]) -> Partial:
+            queries, at, length = per_row
             keys = jnp.arange(prompt.keys.shape[2])
             bias = layer.span.limit(self._bias(params, at, keys, keys < length), at, keys)
             return attention.attend(queries, prompt, bias, self.shape.precision)[0]

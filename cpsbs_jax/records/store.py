@@ -1,4 +1,4 @@
-"""A JSON Lines output that grows input by input, with the notes on its run beside it."""
+"""A JSON Lines output that grows input by input, with the notes on its job beside it."""
 
 import collections
 import contextlib
@@ -29,7 +29,7 @@ class OutputOptions(Checked):
 
 
 def stored_notes(options: OutputOptions) -> dict[str, Any]:
-    """The notes of the run that a job with these options would go on with; empty if none."""
+    """The notes of the job that one with these options would go on with; empty if none."""
     if not options.output or paths.is_stream(options.output):
         return {}
     path = _in_progress(paths.resolved(options.output))
@@ -37,7 +37,7 @@ def stored_notes(options: OutputOptions) -> dict[str, Any]:
         return {}
     if not options.overwrite:
         return migrations.upgraded(notes_of(path))
-    # Even under `overwrite`, a run that was killed goes on.
+    # Even under `overwrite`, a job that was killed goes on.
     with contextlib.suppress(ValueError):
         stored = notes_of(path)
         if stored.get("edition") == migrations.EDITION and not stored.get("complete"):
@@ -51,7 +51,7 @@ def _in_progress(final: Path) -> Path:
 
 
 def dated(model: Model, stored: dict[str, Any]) -> Model:
-    """The model with the date that a stored run's chat template printed, unless it has its own."""
+    """The model with the date that a stored job's chat template printed, unless it has one."""
     if "date" not in stored or model.loaded_with.get("date"):
         return model
     return dataclasses.replace(
@@ -86,9 +86,9 @@ class Sink:
 
 
 class RecordFile(Sink):
-    """It goes on from the same run's records, and leaves any others alone unless told to.
+    """It goes on from the same job's records, and leaves any others alone unless told to.
 
-    Over others, a run goes to NAME.partial, and takes their place only when it is whole.
+    Over others, a job goes to NAME.partial, and takes their place only when it is whole.
     """
 
     def __init__(self, final: Path, notes: Notes, options: OutputOptions):

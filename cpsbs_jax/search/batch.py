@@ -45,10 +45,10 @@ def advance(rules: Rules, runs: Runs, lookup: Lookup, chooses: Array | bool = Tr
     """One step of the live runs, in the inputs [B] that `chooses` marks. Some run must be live."""
     inputs, repeats, k = runs.row.shape
 
-    def one(number: Array, own: Runs) -> Runs:
-        seen = jax.vmap(steps.or_idle)(lookup(number // repeats, own.row), own.run.live)
-        run, move = steps.advance(rules, own.run, seen)
-        return Runs(run, own.row[move.parent], move.token)
+    def one(number: Array, before: Runs) -> Runs:
+        seen = jax.vmap(steps.or_idle)(lookup(number // repeats, before.row), before.run.live)
+        run, move = steps.advance(rules, before.run, seen)
+        return Runs(run, before.row[move.parent], move.token)
 
     flat = jax.tree.map(lambda leaf: leaf.reshape(inputs * repeats, *leaf.shape[2:]), runs)
     live = flat.run.live.any(axis=1)

@@ -40,7 +40,7 @@ def decode(
         keys: [B, R], from `jax.random.key` or `PRNGKey`. Each gives one independent run.
         strategy: How the next beam of K is chosen.
         max_new_tokens: T. A sequence is cut there.
-        target: The distribution; by default, the model's own.
+        target: The distribution; by default, the model's.
         per_token: `(log_probs[V], cache) -> [V] or [V, D]`. Asks for the stepwise estimate of
             E[Σ_t per_token(y_t)].
         given: [B, R, ...], for a strategy whose `init` takes a second argument.

@@ -127,8 +127,8 @@ def log_ceiling(target: Target, strategy: Strategy, steering: Steering) -> Array
         return jnp.float32(jnp.inf)
     if not strategy.distinct:
         return jnp.float32(0)
-    found = jax.nn.logsumexp(steering.log_prob)
-    return jnp.minimum(jnp.logaddexp(found, steering.log_dropped) * (1 - _LOG_SLACK) + _SLACK, 0)
+    log_kept = jax.nn.logsumexp(steering.log_prob)
+    return jnp.minimum(jnp.logaddexp(log_kept, steering.log_dropped) * (1 - _LOG_SLACK) + _SLACK, 0)
 
 
 def _of_children(potential: Potential, beam: Hypotheses) -> Array:
@@ -141,5 +141,6 @@ def _of_children(potential: Potential, beam: Hypotheses) -> Array:
         return jnp.asarray(potential(tokens, beam.step + 1, beam.ends[parent, token]), jnp.float32)
 
     places = jnp.arange(k * vocabulary, dtype=jnp.int32)
-    found = jax.lax.map(of_child, places, batch_size=min(_TOKENS_AT_ONCE // steps, places.size))
-    return jnp.where(found < jnp.inf, found, jnp.nan).reshape(k, vocabulary)
+    at_once = min(_TOKENS_AT_ONCE // steps, places.size)
+    log_factor = jax.lax.map(of_child, places, batch_size=at_once)
+    return jnp.where(log_factor < jnp.inf, log_factor, jnp.nan).reshape(k, vocabulary)

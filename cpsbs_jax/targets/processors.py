@@ -37,7 +37,7 @@ class MinLength:
 
 @dataclasses.dataclass(frozen=True)
 class NoRepeatNgram:
-    """Bans each token that would complete a run of `size` tokens for the second time."""
+    """Bans each token that would complete an n-gram of `size` tokens for the second time."""
 
     size: int
 

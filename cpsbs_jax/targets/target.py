@@ -56,8 +56,8 @@ class Target(struct.PyTreeNode):
 
     def of_tokens(self) -> "Target":
         """The part that gives each token its probability, with every number as an array."""
-        own = self.replace(stop=None, constraint=None, potential=None, cut_counts=True)
-        return jax.tree.map(jnp.float32, own)
+        plain = self.replace(stop=None, constraint=None, potential=None, cut_counts=True)
+        return jax.tree.map(jnp.float32, plain)
 
     def processed(
         self, logits: Array, tokens: Array, length: Array, context: Array | None = None

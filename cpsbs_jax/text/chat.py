@@ -85,7 +85,7 @@ class _Generation(Extension):
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    """Jinja's filter escapes HTML and sorts keys, which no model was trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 

@@ -55,7 +55,7 @@ class Thought(NamedTuple):
 
     @classmethod
     def of(cls, is_open: bool, end: str | None) -> "Thought":
-        """A user's own `end` takes the place of the common marks."""
+        """A user's `end` takes the place of the common marks."""
         return cls(is_open, (Mark(end, Part.THOUGHT, Part.ANSWER),) if end else COMMON_MARKS)
 
     @property

@@ -57,13 +57,13 @@ def admit(
 ) -> Lanes:
     """Starts units whose prompts have been `read`, in the lanes `into` of their teams."""
 
-    def in_team(common: tuple, own: tuple) -> Lanes:
-        (rules, seed, stream), (state, into, read, units) = common, own
+    def in_team(common: tuple, by_team: tuple) -> Lanes:
+        (rules, seed, stream), (state, into, read, units) = common, by_team
         starts = starts_of(seed, stream, units)
         return lanes.admit(Stepper(decoder, None, rules), state, into, read, starts)
 
-    common, own = (rules, *seed_and_stream), (state, into, read, units)
-    return _in_place(devices, devices.in_each_team(in_team, common, own))
+    common, by_team = (rules, *seed_and_stream), (state, into, read, units)
+    return _in_place(devices, devices.in_each_team(in_team, common, by_team))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
@@ -78,8 +78,8 @@ def advance(
 ) -> tuple[Lanes, LaneStatus]:
     """Runs the `held` lanes, until a team has enough free ones, needs more room, or is done."""
 
-    def in_team(common: tuple, own: tuple) -> tuple[Lanes, LaneStatus]:
-        (params, rules, enough_free), (state, held) = common, own
+    def in_team(common: tuple, by_team: tuple) -> tuple[Lanes, LaneStatus]:
+        (params, rules, enough_free), (state, held) = common, by_team
 
         def goes_on(state: Lanes) -> Array:
             return state.busy.any() & ~state.full & ((~state.busy).sum() < enough_free)
@@ -103,8 +103,8 @@ def resize(
 ) -> Array:
     """One array of `Lanes` in another shape, with the lanes `kept` of each team."""
 
-    def in_team(_: None, own: tuple[Array, Array]) -> Array:
-        array, kept = own
+    def in_team(_: None, by_team: tuple[Array, Array]) -> Array:
+        array, kept = by_team
         return lanes.resized(array[kept], (len(kept), *shape[1:]))
 
     resized = devices.in_each_team(in_team, None, (array, kept))

@@ -51,13 +51,13 @@ class Devices:
     def sharding(self, spec: PartitionSpec) -> NamedSharding:
         return NamedSharding(self.mesh, spec)
 
-    def in_each_team(self, function: Callable, common: PyTree, own: PyTree) -> PyTree:
-        """`function(common, own)` in each team, on its share of the leading axis of `own`.
+    def in_each_team(self, function: Callable, common: PyTree, by_team: PyTree) -> PyTree:
+        """`function(common, by_team)` in each team, on its share of the first axis of `by_team`.
 
         Each team runs a loop to its own end; automatic partitioning would join them at every step.
         """
         if self.teams == 1:
-            return function(common, own)
+            return function(common, by_team)
         return jax.shard_map(
             function,
             mesh=self.mesh,
@@ -65,7 +65,7 @@ class Devices:
             out_specs=BY_TEAM,
             axis_names={TEAMS} if self.shards > 1 else set(self.mesh.axis_names),
             check_vma=False,
-        )(common, own)
+        )(common, by_team)
 
     def place(self, tree: PyTree, spec: PartitionSpec) -> PyTree:
         """Puts values that every host holds in full onto the devices."""

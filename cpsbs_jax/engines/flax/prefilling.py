@@ -148,8 +148,8 @@ def _read_pieces(
     known: PyTree,
     prompts: Prompt,
 ) -> Prefilled:
-    def in_team(common: tuple, own: tuple) -> Prefilled:
-        (params, start, end), (known, prompts) = common, own
+    def in_team(common: tuple, by_team: tuple) -> Prefilled:
+        (params, start, end), (known, prompts) = common, by_team
 
         def one(prompt: Prompt) -> Prefilled:
             read = decoder.prefill_from(params, prompt, take(known, 0), start, end, piece)

@@ -53,7 +53,7 @@ class Client:
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise ValueError(f"{KEY_VARIABLE} has a character that no key has")
-        is_remote = address.host not in _THIS_MACHINE  # no proxy can reach this machine's own
+        is_remote = address.host not in _THIS_MACHINE  # no proxy can reach this machine
         self._proxies = _proxy_variables() if is_remote else ""
         try:
             self._http = httpx.Client(

@@ -123,7 +123,7 @@ class Vllm(Dialect):
 
 
 class Sglang(Dialect):
-    """Its own endpoint, as only that one lists ids."""
+    """Its native endpoint, as only that one lists ids."""
 
     name, path = "SGLang", "/generate"
     temperatures, context_margin = (1e-6, math.inf), 6
@@ -155,7 +155,7 @@ class Sglang(Dialect):
 
 
 class LlamaCpp(Dialect):
-    """Its own endpoint, as the common one drops a token that ends inside a character."""
+    """Its native endpoint, as the common one drops a token that ends inside a character."""
 
     name, path, combines_truncations, has_gaps = "llama.cpp", "/completion", True, True
     _GRAMMAR = "generation_settings/grammar"

@@ -75,7 +75,7 @@ class Reader(NamedTuple):
         return Step(token, low, high, Split(_normalised(masses), doubt=doubt))
 
     def _tempered(self, listing: Listing, chance: float) -> tuple[Listing, float, float, bool]:
-        """The listed masses, the token's own, the most that the rest has, and whether exactly."""
+        """The listed masses, the token's, the most that the rest has, and whether exactly."""
         rest = max(1 - sum(listing.values()), 0.0)
         if self.reporting.tempered or self.sampling.temperature == 1:
             return listing, chance, rest, True

@@ -1,4 +1,4 @@
-"""What a server does not say, and our questions show: its weights, and what its lists mean."""
+"""What a server does not say, learnt by asking it: its weights, and what its lists mean."""
 
 import math
 import statistics

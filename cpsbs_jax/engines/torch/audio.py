@@ -47,8 +47,8 @@ class Clip:
         import soxr
 
         try:
-            channels, own_rate = soundfile.read(self.path, dtype="float32", always_2d=True)
+            channels, file_rate = soundfile.read(self.path, dtype="float32", always_2d=True)
         except soundfile.LibsndfileError as error:
             raise ValueError(f"cannot read {self.path} as audio: {error.error_string}") from None
         mono = channels.mean(axis=1)
-        return mono if own_rate == rate else soxr.resample(mono, own_rate, rate)
+        return mono if file_rate == rate else soxr.resample(mono, file_rate, rate)

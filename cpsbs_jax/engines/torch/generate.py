@@ -1,9 +1,8 @@
-"""Our strategies inside transformers' own `generate`."""
+"""Our strategies inside transformers' `generate`."""
 
 import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -22,7 +21,7 @@ from cpsbs_jax.engines.torch.prefixes import Arguments, Module, Prefixes, evalua
 from cpsbs_jax.search.steps import Rules, WithContext
 from cpsbs_jax.strategies.named import build_strategy, chosen_method
 from cpsbs_jax.strategies.options import MethodOptions
-from cpsbs_jax.types import Beams, Strategy
+from cpsbs_jax.types import Beams, PyTree, Strategy
 
 _NOT_TAKEN = ("stop", "cut", "length_model", "coverage_penalty", *Resources.options(), *CONSTRAINTS)
 # Settings of `generate` that we have too, by our names.
@@ -70,13 +69,13 @@ class GenerateOptions(Composed):
     resources: Resources = group()
 
 
-def decoding_method(options: GenerateOptions) -> Callable[..., Any]:
+def decoding_method(options: GenerateOptions) -> Callable[..., object]:
     for name in (name for name in _NOT_TAKEN if options.given.get(name) is not None):
         raise ValueError(f"custom_generate does not take {name}; see from_transformers")
     strategy = build_strategy(chosen_method(options.method), options.method)
 
     # transformers reads this signature, to see which arguments it is to pass.
-    def generate(model: Module, input_ids: Tensor, **model_kwargs: Any) -> object:
+    def generate(model: Module, input_ids: Tensor, **model_kwargs: object) -> object:
         return _generate(strategy, options, model, input_ids, model_kwargs)
 
     return generate
@@ -91,7 +90,7 @@ def _generate(
     asked = _asked_of_generate()
     _refuse_unapplied(asked, strategy, options)
     wanted = _target_options(asked, options.distribution)
-    del arguments["logits_processor"], arguments["stopping_criteria"]  # the checkpoint's own
+    del arguments["logits_processor"], arguments["stopping_criteria"]  # the checkpoint's
     ids, arguments = _one_row_each(config, ids, arguments)
     has_only_its_start = module.config.is_encoder_decoder and ids.shape[1] == 1
     if has_only_its_start and config.forced_bos_token_id is not None:
@@ -106,7 +105,7 @@ def _generate(
     with evaluating(module):
         rows = Prefixes(module, ids, arguments)
         target = plain_target(wanted, ends, rows.logits.shape[1])
-        context: Any = ids.cpu().numpy().astype(np.int32)[:, None]
+        context: PyTree = ids.cpu().numpy().astype(np.int32)[:, None]
         given = WithContext(context) if target.reads_context else None
         beams = drive(
             rows, Rules(strategy, target, ends, steps), keys, given, np.ones(keys.shape, bool)
@@ -205,7 +204,7 @@ def _one_row_each(
 
 
 def _lay_out(beams: Beams, prompts: Tensor, filler: int) -> GenerateOutput:
-    def as_rows(values: Any) -> Tensor:
+    def as_rows(values: np.ndarray | jax.Array) -> Tensor:
         return torch.tensor(values.reshape(-1, *values.shape[3:]), device=prompts.device)
 
     tokens = np.asarray(beams.tokens)[..., : int(beams.length.max())]

@@ -33,7 +33,7 @@ _TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")
 _AUDIO_INPUTS = ("input_features", "input_values")
 
 
-def read(checkpoint: Checkpoint, dtype: str) -> tuple[Module, Any]:
+def read(checkpoint: Checkpoint, dtype: str) -> tuple[Module, object]:
     """The model, with its adapter if it has one, and its tokenizer or processor."""
     if dtype not in DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, got {dtype!r}")
@@ -53,8 +53,8 @@ def read(checkpoint: Checkpoint, dtype: str) -> tuple[Module, Any]:
         if adapter and base is not checkpoint:
             where = {"revision": checkpoint.revision} if checkpoint.name else {}
             module.load_adapter(checkpoint.name or str(checkpoint.folder), adapter_kwargs=where)
-        has_own = checkpoint.settings("tokenizer_config.json")
-        tokenizer = _read_tokenizer(checkpoint if has_own else base, module)
+        has_tokenizer = checkpoint.settings("tokenizer_config.json")
+        tokenizer = _read_tokenizer(checkpoint if has_tokenizer else base, module)
     if adapter:
         _check_adapter(checkpoint, module)
     if missing := sorted(report["missing_keys"]):
@@ -72,9 +72,9 @@ def _check_adapter(checkpoint: Checkpoint, module: Module) -> None:
     stored = load_peft_weights(place, device="cpu", revision=revision)
     loaded = (name for name, _ in module.named_parameters() if "lora_" in name)
     expected = {name.replace(".default", "") for name in loaded}
-    found = {name.removeprefix("base_model.model.") for name in stored if "lora_" in name}
+    present = {name.removeprefix("base_model.model.") for name in stored if "lora_" in name}
     # A mixture of experts joins its tensors as it loads, so their names change.
-    if odd := sorted(name for name in expected ^ found if "experts" not in name):
+    if odd := sorted(name for name in expected ^ present if "experts" not in name):
         raise ValueError(f"the adapter of {checkpoint} does not fit its model, as at {odd[0]}")
 
 
@@ -150,7 +150,7 @@ def language_model(module: Module) -> Module:
     return module
 
 
-def _read_tokenizer(checkpoint: Checkpoint, module: Module) -> Any:
+def _read_tokenizer(checkpoint: Checkpoint, module: Module) -> object:
     if module.main_input_name in _AUDIO_INPUTS:
         return transformers.AutoProcessor.from_pretrained(**_where(checkpoint))
     file = checkpoint.folder / "tokenizer.json"

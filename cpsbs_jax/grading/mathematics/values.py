@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import mpmath
 
-# A context of our own leaves the caller's precision alone.
+# A separate context leaves the caller's precision alone.
 MP = mpmath.MPContext()
 MP.dps = 100
 _NOISE = Fraction(1, 10**80)  # of irrational numbers at that precision

@@ -2,9 +2,9 @@
 
 from cpsbs_jax.common.hardware import tuning
 from cpsbs_jax.search.cache.base import Cache
-from cpsbs_jax.search.cache.own_rows import OwnRows
 from cpsbs_jax.search.cache.pool import Pool
+from cpsbs_jax.search.cache.slot_rows import SlotRows
 
 
 def cache_kind() -> type[Cache]:
-    return Pool if tuning().piecewise else OwnRows
+    return Pool if tuning().piecewise else SlotRows

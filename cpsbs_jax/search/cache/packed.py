@@ -22,23 +22,25 @@ class _ByLane(PerInput):
     lanes: Array  # of each row in the call
     tile: int = struct.field(pytree_node=False)
 
-    def read(self, function: Callable[[PyTree, PyTree], Result], own: PyTree) -> Result:
+    def read(self, function: Callable[[PyTree, PyTree], Result], per_row: PyTree) -> Result:
         count, tile = self.lanes.size, self.tile
-        every = lax.all_gather(own, ROWS)
+        every = lax.all_gather(per_row, ROWS)
 
         def read_tile(start: Array) -> tuple[PyTree, Array]:
             """The results from row `start` on, and how many of them are of that row's lane."""
             rows, lane = jnp.minimum(start + jnp.arange(tile), count - 1), self.lanes[start]
             value = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, lane, 0, False), self.value)
-            found = jax.vmap(function, (None, 0))(value, take(every, rows))
-            return found, (self.lanes[rows] == lane).sum(dtype=jnp.int32)
+            tiled = jax.vmap(function, (None, 0))(value, take(every, rows))
+            return tiled, (self.lanes[rows] == lane).sum(dtype=jnp.int32)
 
         def step(carry: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
             start, results = carry
-            found, right = read_tile(start)
+            tiled, right = read_tile(start)
             # The tiles that follow write over the rows of other lanes.
             return start + right, jax.tree.map(
-                lambda old, new: lax.dynamic_update_slice_in_dim(old, new, start, 0), results, found
+                lambda old, new: lax.dynamic_update_slice_in_dim(old, new, start, 0),
+                results,
+                tiled,
             )
 
         one = jax.eval_shape(lambda: take(read_tile(jnp.int32(0))[0], 0))

@@ -35,9 +35,9 @@ class PooledHistory(StoredHistory):
             positions = block * _BLOCK + jnp.arange(_BLOCK)
             # What lies at t and beyond was never written, and could be NaN.
             filled = jnp.clip(positions, 0, t - 1)
-            found = take(self.entries, (self.lane, filled, self.path[filled]))
-            found = jax.tree.map(lambda leaf: jnp.where(t > 0, leaf, 0), found)
-            return visit(carry, found, positions, positions < t)
+            entries = take(self.entries, (self.lane, filled, self.path[filled]))
+            entries = jax.tree.map(lambda leaf: jnp.where(t > 0, leaf, 0), entries)
+            return visit(carry, entries, positions, positions < t)
 
         return lax.fori_loop(0, -(-self.longest // _BLOCK), visit_block, carry)
 
@@ -104,7 +104,7 @@ class Pool(Cache):
                 at = done + i * width
                 part = _window(work, at, width)
                 *results, new = self._call(stepper, part, tables[1])
-                newest = jax.tree.map(lambda old, own: _put_window(old, own, at), tables[2], new)
+                newest = jax.tree.map(lambda old, rows: _put_window(old, rows, at), tables[2], new)
                 return *_put(tables[:2], part.place, tuple(results)), newest
 
             least = _WORTH_WIDE if width == _WIDE else 1
@@ -116,13 +116,13 @@ class Pool(Cache):
     def _call(self, stepper: Stepper, work: _Work, states: PyTree) -> tuple[PyTree, ...]:
         longest, rows = work.t.max(), self.path.shape[1]
 
-        def of_row(own: _Work) -> tuple[PyTree, ...]:
-            state, path = take((states, self.path), (own.lane, own.row))
+        def of_row(one: _Work) -> tuple[PyTree, ...]:
+            state, path = take((states, self.path), (one.lane, one.row))
             histories: list[History] = [
-                PooledHistory(entries, own.lane, path, longest) for entries in self.entries
+                PooledHistory(entries, one.lane, path, longest) for entries in self.entries
             ]
-            shared = packed.shared_of(self.shared, own.lane, work.lane, rows)
-            return stepper.step(shared, state, histories, own.token, own.t)
+            shared = packed.shared_of(self.shared, one.lane, work.lane, rows)
+            return stepper.step(shared, state, histories, one.token, one.t)
 
         return jax.vmap(of_row, axis_name=packed.ROWS)(work)
 
@@ -141,8 +141,8 @@ def _assign(parent_row: Array, token: Array, live: Array) -> tuple[Array, Array,
 
 
 def _longer_paths(path: Array, parent: Array, t: Array) -> Array:
-    own = jnp.arange(parent.size, dtype=jnp.int32)[:, None]
-    return jnp.where(jnp.arange(path.shape[1]) == t, own, path[parent])
+    rows = jnp.arange(parent.size, dtype=jnp.int32)[:, None]
+    return jnp.where(jnp.arange(path.shape[1]) == t, rows, path[parent])
 
 
 def _pack(used: Array, token: Array, t: Array) -> _Work:

@@ -1,7 +1,7 @@
 """Run as a script: turns a regex or a schema on standard input into an automaton over bytes.
 
 A short pattern can have exponentially many states, and the library cannot be interrupted. So it
-runs in a process of its own, which `patterns` limits in time, and which limits its own memory.
+runs in a separate process, which `patterns` limits in time, and which limits its own memory.
 """
 
 import json

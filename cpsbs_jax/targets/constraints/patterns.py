@@ -56,11 +56,12 @@ def of_choices(choices: Sequence[str], may_begin_with_space: bool) -> ByteAutoma
             return literal(choice.lstrip(" "))
         return literal(choice) if choice[:1].isspace() else f" ?{literal(choice)}"
 
-    return build({"regex": "|".join(pattern(check_segment(own, "a choice")) for own in choices)})
+    texts = (check_segment(choice, "a choice") for choice in choices)
+    return build({"regex": "|".join(map(pattern, texts))})
 
 
 def build(request: dict[str, str], complaint: str | None = None) -> ByteAutomaton:
-    """`request` has a "regex" or a "schema". `complaint` stands for the library's own error."""
+    """`request` has a "regex" or a "schema". `complaint` stands for the library's error."""
     limits = f"{TOO_LARGE}: the limits are {MAX_STATES:,} states, and {_MOST_SECONDS} seconds"
     try:
         done = subprocess.run(

@@ -1,4 +1,4 @@
-"""Rewrites a regex of Python's for outlines-core, whose own syntax reads some patterns otherwise.
+"""Rewrites a regex of Python's for outlines-core, whose syntax reads some patterns otherwise.
 
 Python's parser does the reading, so a pattern means here what it means to `re.fullmatch`.
 """

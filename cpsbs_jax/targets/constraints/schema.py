@@ -12,6 +12,8 @@ from cpsbs_jax.targets.constraints import patterns
 from cpsbs_jax.targets.constraints.patterns import ByteAutomaton
 from cpsbs_jax.text.lines import read_text
 
+Schema = dict[str, Any]  # each keyword takes another kind of JSON value
+
 # Keywords that restrict nothing.
 _NOTES = {
     *("$schema", "$id", "$comment", "$defs", "definitions", "title", "description", "default"),
@@ -32,7 +34,7 @@ _PYTHON_TYPES: dict[str, tuple[type, ...]] = {
     "boolean": (bool,),
     "null": (type(None),),
 }
-# The library's own pattern for a date lets 31 February through.
+# The library's pattern for a date lets 31 February through.
 _LEAP_YEAR = "([0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
 _DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
@@ -45,7 +47,7 @@ _MOST_PARTS = 2000
 _BETWEEN_BRANCHES = re.compile(r"(?<![\\\[])\$\|\^(?![^\[]*\])")  # as in ^a$|^b$
 
 
-def load(schema: str | os.PathLike[str] | Mapping[str, Any] | None) -> Any:
+def load(schema: str | os.PathLike[str] | Mapping[str, object] | None) -> object:
     """The schema itself, from its file if need be."""
     if not isinstance(schema, str | os.PathLike):
         return schema
@@ -74,46 +76,45 @@ class _Rewriting:
     def __init__(self, root: Any):
         self._root, self._parts = root, 0
 
-    def plain(self, schema: Any, at: str, within: tuple[str, ...]) -> dict[str, Any]:
+    def plain(self, schema: object, at: str, within: tuple[str, ...]) -> Schema:
         """`at` names the place, and `within` the references that led to it."""
         self._parts += 1
         if self._parts > _MOST_PARTS:
             raise ValueError(f"{patterns.TOO_LARGE}: the schema has over {_MOST_PARTS:,} parts")
         if not isinstance(schema, Mapping) or not schema.keys() - _NOTES:
             raise ValueError(f"json_schema must give a type at {at}")
-        own = {name: value for name, value in schema.items() if name not in _NOTES}
-        if "$ref" in own:
-            _allow(own, {"$ref"}, at)
-            return self._referred(own["$ref"], within)
-        if "anyOf" in own:
-            _allow(own, {"anyOf"}, at)
-            options = enumerate(own["anyOf"])
+        keywords = {name: value for name, value in schema.items() if name not in _NOTES}
+        if "$ref" in keywords:
+            _allow(keywords, {"$ref"}, at)
+            return self._referred(keywords["$ref"], within)
+        if "anyOf" in keywords:
+            _allow(keywords, {"anyOf"}, at)
+            options = enumerate(keywords["anyOf"])
             return {"anyOf": [self.plain(each, f"{at}/anyOf/{i}", within) for i, each in options]}
-        types = own.get("type", "object" if "properties" in own else [])
+        types = keywords.get("type", "object" if "properties" in keywords else [])
         types = [types] if isinstance(types, str) else types
         for name in set(types) - _KEYWORDS.keys():
             raise ValueError(f"json_schema has the unknown type {name!r} at {at}")
-        if "enum" in own or "const" in own:
-            return _values(own, types, at)
-        _allow(own, {"type"}.union(*(_KEYWORDS[name] for name in types)), at)
-        return {"anyOf": [self._of_type(name, own, at, within) for name in types]}
+        if "enum" in keywords or "const" in keywords:
+            return _values(keywords, types, at)
+        _allow(keywords, {"type"}.union(*(_KEYWORDS[name] for name in types)), at)
+        return {"anyOf": [self._of_type(name, keywords, at, within) for name in types]}
 
-    def _referred(self, reference: str, within: tuple[str, ...]) -> dict[str, Any]:
+    def _referred(self, reference: str, within: tuple[str, ...]) -> Schema:
         if reference in within or reference == "#":
             raise ValueError(
                 f"json_schema refers to itself by $ref {reference}, as no automaton can"
             )
         if not reference.startswith("#/"):
             raise ValueError(f"json_schema has $ref {reference}, which is outside the file")
-        found = self._root
+        referred = self._root
         for name in reference.split("/")[1:]:
-            found = found[name.replace("~1", "/").replace("~0", "~")]
-        return self.plain(found, reference, (*within, reference))
+            referred = referred[name.replace("~1", "/").replace("~0", "~")]
+        return self.plain(referred, reference, (*within, reference))
 
-    def _of_type(
-        self, kind: str, own: dict[str, Any], at: str, within: tuple[str, ...]
-    ) -> dict[str, Any]:
-        plain = {"type": kind} | {name: own[name] for name in _KEYWORDS[kind] if name in own}
+    def _of_type(self, kind: str, keywords: Schema, at: str, within: tuple[str, ...]) -> Schema:
+        plain: Schema = {"type": kind}
+        plain |= {name: keywords[name] for name in _KEYWORDS[kind] if name in keywords}
         for low, high in (("minItems", "maxItems"), ("minLength", "maxLength")):
             plain |= {name: _count(plain[name], name, at) for name in (low, high) if name in plain}
             if plain.get(low, 0) > plain.get(high, np.inf):
@@ -130,7 +131,7 @@ class _Rewriting:
             return plain | {
                 "additionalProperties": self.plain(values, f"{at}/additionalProperties", within)
             }
-        properties: Any = plain["properties"]
+        properties = plain["properties"]
         for name in set(plain.get("required", ())) - properties.keys():
             raise ValueError(f"json_schema has required {name!r} at {at}, which is no property")
         for name in (name for name in properties if set(name.encode()) & set(_NEEDS_ESCAPE)):
@@ -139,8 +140,8 @@ class _Rewriting:
         return {"type": kind, "properties": rewritten, "required": plain.get("required", [])}
 
 
-def _allow(own: Mapping[str, Any], allowed: set[str], at: str) -> None:
-    if ignored := sorted(own.keys() - allowed):
+def _allow(keywords: Schema, allowed: set[str], at: str) -> None:
+    if ignored := sorted(keywords.keys() - allowed):
         raise ValueError(f"json_schema has {', '.join(ignored)} at {at}, which would be ignored")
 
 
@@ -150,16 +151,16 @@ def _count(value: Any, name: str, at: str) -> int:
     return int(value)
 
 
-def _values(own: dict[str, Any], types: list[str], at: str) -> dict[str, Any]:
-    _allow(own, {"type", "enum" if "enum" in own else "const"}, at)
+def _values(keywords: Schema, types: list[str], at: str) -> Schema:
+    _allow(keywords, {"type", "enum" if "enum" in keywords else "const"}, at)
     kinds = [kind for name in types or _PYTHON_TYPES for kind in _PYTHON_TYPES[name]]
-    values = own["enum"] if "enum" in own else [own["const"]]
+    values = keywords["enum"] if "enum" in keywords else [keywords["const"]]
     if not (kept := [value for value in values if type(value) in kinds]):
         raise ValueError(f"{patterns.UNSATISFIABLE}: no value at {at} has its type")
     return {"enum": kept}
 
 
-def _string(plain: dict[str, Any], at: str) -> dict[str, Any]:
+def _string(plain: Schema, at: str) -> Schema:
     if "format" in plain:
         _allow(plain, {"type", "format"}, at)
         if plain["format"] not in _FORMATS:

@@ -60,7 +60,7 @@ class HindsightWeights:
 class FrequencyWeights:
     """log p(y)/π̂(y) [repeats, K], with π̂ of (13) from `runs` fresh runs for each repeat.
 
-    The run that found y counts as one more, so π̂ = (1 + count)/(1 + runs) is never 0.
+    The run that drew y counts as one more, so π̂ = (1 + count)/(1 + runs) is never 0.
     """
 
     def __init__(

@@ -118,7 +118,7 @@ class Spender:
         return []
 
     def _shared(self, lines: list[int], effort: float, measure: Measure) -> dict[int, float]:
-        """Each line's own effort. It is larger where a pilot finds more variance."""
+        """Each line's effort. It is larger where a pilot finds more variance."""
         efforts, counted = dict.fromkeys(lines, effort), sorted({*lines} & {*self._counted})
         if effort < _SHARED_FROM or effort >= self._most or len(counted) < 2:
             return efforts

@@ -1,6 +1,6 @@
 """Features of a next token that say how it matches a reference.
 
-Only a reference's own S tokens can match, so everything here is of size [K, S], never [K, V].
+Only a reference's S tokens can match, so everything here is of size [K, S], never [K, V].
 """
 
 import unicodedata

@@ -1,4 +1,4 @@
-"""An accelerator's cache: each slot has a row of its own, and all rows go in one call.
+"""An accelerator's cache: each slot has one row, and all rows go in one call.
 
 A parent's first child goes on in the parent's row, which is written in place. Any other child
 copies that row into one that has no child. Nothing else is ever moved.
@@ -18,7 +18,7 @@ from cpsbs_jax.types import PyTree
 _COPIES_AT_ONCE = 16
 
 
-class OwnRows(Cache):
+class SlotRows(Cache):
     @staticmethod
     def axes(lanes: Axis, rows: Axis, room: Axis, *entry: Axis) -> tuple[Axis, ...]:
         # Heads come before positions, or XLA would transpose the whole cache at each step.
@@ -34,8 +34,8 @@ class OwnRows(Cache):
         parent, token, live = jax.vmap(_by_row)(row_of_slot, children[:3])
         entries = _copy_forks(self.entries, parent, live & (children.t > 0)[:, None])
 
-        def of_row(shared: PyTree, t: Array, state: PyTree, own: list, token: Array) -> PyTree:
-            in_order = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, _time_axis(leaf), 0), own)
+        def of_row(shared: PyTree, t: Array, state: PyTree, stored: list, token: Array) -> PyTree:
+            in_order = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, _time_axis(leaf), 0), stored)
             histories: list[History] = [StoredHistory(each) for each in in_order]
             return stepper.step(shared, state, histories, token, t)
 
@@ -83,9 +83,9 @@ def _copy_forks(entries: list[PyTree], parent: Array, has_past: Array) -> list[P
 def _write(entries: Array, newest: Array, t: Array, live: Array) -> Array:
     """Puts each live row's `newest` entry at its lane's position t."""
 
-    def of_row(own: Array, new: Array, at: Array) -> Array:
-        before = (slice(None),) * _time_axis(own)
-        return own.at[(*before, at)].set(new.astype(own.dtype), mode="drop")
+    def of_row(stored: Array, new: Array, at: Array) -> Array:
+        before = (slice(None),) * _time_axis(stored)
+        return stored.at[(*before, at)].set(new.astype(stored.dtype), mode="drop")
 
     past_the_end = jnp.iinfo(jnp.int32).max
     return jax.vmap(jax.vmap(of_row))(entries, newest, jnp.where(live, t[:, None], past_the_end))
