@@ -2,6 +2,7 @@ import contextlib
 import re
 import shlex
 import shutil
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,21 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
 
 
+def commands_in(block):
+    lines = block.replace("\\\n", " ").splitlines()
+    return [shlex.split(line, comments=True) for line in lines if "cpsbs " in line]
+
+
+def run(cpsbs, words, url=ADDRESS):
+    """What a command prints."""
+    if words[0] == "echo":
+        Path("piped").write_text(words[1])
+    flags = (word.replace(ADDRESS, url) for word in words[words.index("cpsbs") + 1 :])
+    status, out, err = cpsbs(*(flag.replace("--input=-", "--input=piped") for flag in flags))
+    assert status == 0, (words, err)
+    return out
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in GUIDES)])
@@ -42,25 +58,76 @@ def test_the_commands_and_the_code_run(page, cpsbs, stand_in, monkeypatch, capfd
     """Every name on the hub gives the tiny model."""
     monkeypatch.setattr(checkpoint, "download", lambda *arguments: stand_in)
     shutil.copytree(ROOT / "examples", "examples")
-    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
-    commands = [shlex.split(line, comments=True) for line in lines if "cpsbs " in line]
+    script = "".join(blocks(page, "sh"))
+    commands = commands_in(script)
     with contextlib.ExitStack() as stack:
         url = ADDRESS
-        if any(ADDRESS in line for line in lines):
+        if ADDRESS in script:
             if not shutil.which("llama-server"):
                 pytest.skip("see `make server`")
             url = stack.enter_context(
                 pytest.importorskip("benchmarks.llama").serving(str(stand_in))
             )
         for words in commands:
-            if words[0] == "echo":
-                Path("piped").write_text(words[1])
-            flags = (word.replace(ADDRESS, url) for word in words[words.index("cpsbs") + 1 :])
-            status, _, err = cpsbs(*(flag.replace("--input=-", "--input=piped") for flag in flags))
-            assert status == 0, (words, err)
+            run(cpsbs, words, url)
     exec("\n".join(blocks(page, "python")), {"__name__": __name__})
     printed = capfd.readouterr().out
     assert (commands or printed) and not re.search(r"\bnan\b", printed)
+
+
+FIGURE = re.compile(r"-?\d+\.\d+(?:e[-+]\d+)?")
+# Commands, and then with at most one paragraph between them, what the last one prints.
+SHOWN = re.compile(r"```sh\n([^`]*)```\n\n(?:(?:(?!```).+\n)+\n)?```text\n([^`]*)```")
+
+
+def agree(shown, printed):
+    """Another processor may move a figure's last digit, or its fifth. All else must be equal."""
+    if not (FIGURE.fullmatch(shown) and FIGURE.fullmatch(printed)):
+        return shown == printed
+    shown, printed = Decimal(shown), Decimal(printed)
+    last_digit = Decimal(10) ** shown.as_tuple().exponent
+    return abs(shown - printed) <= max(last_digit, abs(shown) / 5000)
+
+
+def is_excerpt(shown, printed):
+    """Whether the words and figures that a page shows come in a row in what was printed."""
+    shown, printed = (re.findall(rf"{FIGURE.pattern}|\w+|\S", text) for text in (shown, printed))
+    starts = range(len(printed) - len(shown) + 1)
+    return any(all(map(agree, shown, printed[start:])) for start in starts)
+
+
+@pytest.mark.parametrize(
+    ("shown", "passes"),
+    [
+        ("is  41.1915, or\n-4.53e-03", True),
+        ("is 41.1921, or -4.54e-03 in 3", True),
+        ("is 41.2015", False),
+        ("or -4.55e-03", False),
+        ("or 4.53e-03", False),
+        ("in 4 lines", False),
+        ("The chrF is", False),
+        ("The is", False),
+        ("3 lines. More", False),
+    ],
+)
+def test_only_rounding_may_set_a_page_apart_from_the_output(shown, passes):
+    assert is_excerpt(shown, "The BLEU is 41.1915, or -4.53e-03 in 3 lines.") == passes
+
+
+@pytest.mark.slow
+@pytest.mark.checkpoint
+@pytest.mark.parametrize(
+    ("commands", "shown"),
+    [
+        pytest.param(*pair, id=f"{page.name}-{number}")
+        for page in PAGES
+        for number, pair in enumerate(SHOWN.findall(page.read_text(encoding="utf-8")), 1)
+    ],
+)
+def test_a_page_shows_what_its_commands_print(commands, shown, cpsbs):
+    shutil.copytree(ROOT / "examples", "examples")
+    *_, printed = (run(cpsbs, words) for words in commands_in(commands))
+    assert is_excerpt(shown, printed), f"the commands now print:\n{printed}"
 
 
 @pytest.mark.slow
