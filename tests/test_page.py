@@ -11,7 +11,9 @@ import pytest
 import cpsbs_jax
 from cpsbs_jax import Estimate
 from cpsbs_jax.records import words
+from cpsbs_jax.records.jsonl import to_line
 from tests.saved import sample_record, succeed, write_lines, write_run
+from tests.test_compare import save, versus_run, wrong_on
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -45,7 +47,7 @@ def test_a_comparison_names_its_runs_and_says_whether_the_gap_is_noise(cpsbs):
     _, out, _ = cpsbs("compare", "--a=small.jsonl", "--b=large.jsonl", "--output=gap")
     assert cpsbs("report", "--input=gap", "--output=gap.html")[0] == 0
     data = data_of("gap.html")
-    assert data["headline"].startswith("large scores better than small by 0.700")
+    assert data["headline"].startswith('"large" scores better than "small" by 0.700')
     assert "more than noise, and should hold" in data["headline"]
     assert data["headline"] == " ".join(out.split()) == cpsbs_jax.read_records("gap").summary
     assert [row["label"] for row in data["table"]["rows"]] == [str(n) for n in range(3, 31)]
@@ -219,8 +221,12 @@ def test_no_folder_reaches_a_page_or_a_comparison(show, folder):
     other = cpsbs_jax.Results(dataclasses.replace(record, estimate=0.0) for record in run)
     other.notes = notes | {"settings": {"model": f"{folder}another"}}
     (gap,) = cpsbs_jax.compare(run, other)
-    assert "secret" not in json.dumps(gap.settings)
-    older = dataclasses.replace(gap, settings=[{"model": f"{folder}its-model"}, {}])
+    assert "secret" not in to_line(gap)
+    older = dataclasses.replace(
+        gap,
+        names=[f"{folder}one", "secret/two.jsonl"],
+        settings=[{"model": f"{folder}its-model"}, {}],
+    )
     for records in ([older], [gap], run):
         page = show(records)
         assert "secret" not in page.content()
@@ -402,3 +408,63 @@ def test_the_page_says_what_is_cut_unsettled_or_unfinished(show):
     assert not page.locator("table.plain, figure").count() and len(names(page)) == len(ROWS)
     page = show([Estimate(None, "answers", "ht", "majority_correct", False, 0.1, unsettled=140)])
     assert "not settled on 140 inputs" in whole_text(page)
+
+
+LONG_NAMES = [f"SmolLM2_135M_Instruct_checkpoint_00{n}0000_int8" for n in range(4)]
+
+
+def compared(folder, *wrong, **options):
+    files = [folder / name for name in LONG_NAMES[: len(wrong)]]
+    for file, count in zip(files, wrong, strict=True):
+        save(file, wrong_on(count))
+    return cpsbs_jax.compare(*files, **options)
+
+
+def fits_every_width(page):
+    def fits(width):
+        page.set_viewport_size({"width": width, "height": 800})
+        return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+    return all(map(fits, (375, 900, 1280)))
+
+
+def sides(element):
+    box = element.bounding_box()
+    return box["x"], box["x"] + box["width"]
+
+
+@pytest.mark.slow
+def test_several_runs_are_ranked_and_drawn_against_the_margin(show, tmp_path):
+    page = show(compared(tmp_path, 20, 80, 0, 24, margin=0.02))
+    assert page.locator(".headline").inner_text().startswith("Fail, for 1 of 3")
+    assert page.locator(".verdict").all_inner_texts() == ["pass", "undecided", "fail"]
+    margin = sides(page.locator(".beyond").first)[0]
+    passed, undecided, failed = map(sides, page.locator("figure .interval").all())
+    assert passed[1] < margin < failed[0] and undecided[0] < margin < undecided[1]
+    ranked = page.locator("table.plain").first.locator("td.first").all_inner_texts()
+    assert ranked == [f'"{LONG_NAMES[n]}"' for n in (2, 0, 3, 1)] and fits_every_width(page)
+
+
+@pytest.mark.slow
+def test_the_margin_is_on_the_other_side_where_lower_is_better(show):
+    page = show(cpsbs_jax.compare(*(wrong_on(n, metric="wer") for n in (40, 0)), margin=0.02))
+    margin, zero = sides(page.locator(".beyond").last)[1], sides(page.locator(".zero").last)[0]
+    assert sides(page.locator(".interval").last)[1] < margin < zero
+    assert '← "b" is worse' in whole_text(page)
+
+
+@pytest.mark.slow
+def test_a_row_of_versus_opens_to_the_outputs_that_moved(show):
+    page = show(versus_run([0, 0.05, 0, 0.5, 0], margin=0.02))
+    assert page.locator(".headline").inner_text().startswith('Undecided: "new"')
+    assert "they tie on 3. The gap is clear on 1" in whole_text(page)
+    assert names(page) == ["4", "2", "1", "3", "5"]
+    page.get_by_role("combobox").select_option(label="With a clear gap")
+    page.locator("tr.input").click()
+    opened = " ".join(page.locator(".details").inner_text().split())
+    assert 'lost the most probability Paris grade 1.00 "old" 1.000 "new" 0.500' in opened
+    assert 'gained the most probability <b>Lyon</b> grade 0 cut "old" 0 "new" 0.500' in opened
+    assert fits_every_width(page)
+    assert (
+        "unfinished" in show(list(versus_run([0.5])), complete=False).locator("main").inner_text()
+    )

@@ -43,7 +43,7 @@ def test_the_sentence_gives_the_share_that_was_cut(cpsbs):
     assert said in " ".join(out.split())
     assert all(said in cpsbs_jax.read_records(file).summary for file in ("out", "samples"))
     assert (
-        "cut 25% of the outputs of a"
+        'cut 25% of the outputs of "a"'
         in cpsbs_jax.compare(*[cpsbs_jax.read_records("out")] * 2).summary
     )
 

@@ -8,7 +8,7 @@ import numpy as np
 from tqdm import tqdm
 
 from cpsbs_jax.cli.terminal import printable
-from cpsbs_jax.records import summary, words
+from cpsbs_jax.records import gap_words, summary, words
 from cpsbs_jax.records.by_input import AnyRecord
 from cpsbs_jax.records.kinds import (
     Answers,
@@ -86,9 +86,20 @@ class Display:
 
 def show_comparisons(comparisons: Sequence[Comparison], has_table: bool = True) -> None:
     """The table of gaps, and the result in words."""
-    Display(Comparison, has_table).add(comparisons)
-    if comparisons:
-        show_sentence(summary.verdict(comparisons[0]))
+    if not comparisons:
+        return
+    firsts = gap_words.deciding(comparisons)
+    for first in firsts:
+        if len(firsts) > 1:
+            gap = [("",)] if first is not firsts[0] else []
+            _show("{}", [*gap, ("{1} against {0}".format(*gap_words.quoted(first)),)])
+        of_run = [each for each in gap_words.shown(comparisons) if each.names == first.names]
+        if has_table or len(firsts) > 1:
+            Display(Comparison, has_rows=True).add(of_run if has_table else [first])
+        if len(firsts) > 1 and (remedy := gap_words.remedy(first)):
+            _show("{}", [(remedy,)])
+    for sentence in [*gap_words.how_measured(comparisons), gap_words.headline(comparisons)]:
+        show_sentence(sentence)
 
 
 def show_sentence(sentence: str) -> None:
@@ -105,7 +116,7 @@ def _show(layout: str, rows: list[tuple]) -> None:
 
 def _rows(record: AnyRecord) -> Iterator[tuple]:
     if isinstance(record, Comparison):
-        yield from _comparison_rows(record) if record.metric != words.SAME_AS_CORRECT else ()
+        yield from _comparison_rows(record)
         return
     # Warnings name an input by its id, so the table does too.
     label = (record.line or "mean") if record.id is None else record.id
@@ -138,7 +149,7 @@ def _rows(record: AnyRecord) -> Iterator[tuple]:
 
 def _comparison_rows(gap: Comparison) -> Iterator[tuple]:
     cut = gap.a_unfinished_mass or 0, gap.b_unfinished_mass or 0
-    remarks = _remarks(gap, any(cut) and "cut: {:.0%} of a, {:.0%} of b".format(*cut))
+    remarks = _remarks(gap, gap.verdict, any(cut) and "cut: {:.0%} of a, {:.0%} of b".format(*cut))
     for metric, part in _components(gap.metric, gap.difference):
         figures = (_figure(_part(figure, part)) for figure in (gap.a, gap.b, gap.difference))
         spans = _span(gap.interval, part), _span(gap.interval_over_inputs, part)

@@ -1,6 +1,8 @@
 """Which inputs are one draw from the world."""
 
-from collections.abc import Hashable, Sequence
+import copy
+from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 from scipy import sparse
@@ -9,6 +11,12 @@ from cpsbs_jax.grading.corpus_scores import CorpusScore
 from cpsbs_jax.records.kinds import Answers, Decision, Estimate, Gap
 
 Clustered = Estimate | Answers | Decision | Gap
+Ties = tuple[str | None, ...]  # inputs are tied if they have the same text at the same place here
+
+
+def ties_of(record: Clustered) -> Ties:
+    """Its cluster and its prompt."""
+    return record.cluster, record.prompt_sha256 or record.source
 
 
 def clusters_of(*runs: Sequence[Clustered]) -> np.ndarray:
@@ -16,27 +24,32 @@ def clusters_of(*runs: Sequence[Clustered]) -> np.ndarray:
 
     Inputs have the same number if, in any run, they have the same `cluster` or the same prompt.
     """
-    inputs = len(runs[0])
-    first_with: dict[Hashable, int] = {}
+    return joined([sum(map(ties_of, records), ()) for records in zip(*runs, strict=True)])
+
+
+def joined(inputs: Sequence[Ties]) -> np.ndarray:
+    """A number from 0 for each input [N], which it shares with all that a chain of ties reaches."""
+    first_with: dict[tuple[int, str], int] = {}
     links = [
-        (place, first_with.setdefault((run, tie), place))
-        for run, records in enumerate(runs)
-        for place, record in enumerate(records)
-        for tie in _ties(record)
+        (place, first_with.setdefault((kind, tie), place))
+        for place, ties in enumerate(inputs)
+        for kind, tie in enumerate(ties)
+        if tie
     ]
     ends = np.array(links, int).reshape(-1, 2).T
-    graph = sparse.coo_array((np.ones(len(links)), tuple(ends)), shape=(inputs, inputs))
+    graph = sparse.coo_array((np.ones(len(links)), tuple(ends)), shape=(len(inputs), len(inputs)))
     return sparse.csgraph.connected_components(graph, directed=False)[1]
 
 
-def _ties(record: Clustered) -> list[tuple[str, str]]:
-    prompt = record.prompt_sha256 or record.source
-    ties = {"cluster": record.cluster, "prompt": prompt}
-    return [(kind, value) for kind, value in ties.items() if value]
+class ClusteredScore(CorpusScore):
+    """A corpus score whose lines need not be independent."""
 
-
-class JackknifedScore(CorpusScore):
-    """A corpus score that can be treated as a mean over its lines, and so over their clusters."""
+    def by_cluster(self, clusters: np.ndarray) -> Self:
+        """The same score, with each of the lines' clusters [N] as one line."""
+        merged = copy.copy(self)
+        merged._counts = np.zeros((clusters.max() + 1, self._counts.shape[1]), int)
+        np.add.at(merged._counts, clusters, self._counts)
+        return merged
 
     def pseudo_values(self) -> np.ndarray:
         """[N]: their mean is the score, and they vary as it does when each line is left out."""

@@ -10,7 +10,7 @@ from cpsbs_jax.estimators.intervals.finding import holding, inside
 from cpsbs_jax.estimators.intervals.pooling import Term, brackets_of, weighted
 from cpsbs_jax.grading.corpus_scores import middle_95
 from cpsbs_jax.grading.metrics import SACREBLEU_METRICS
-from cpsbs_jax.records.clusters import JackknifedScore
+from cpsbs_jax.records.clusters import ClusteredScore, Ties, clusters_of, joined, ties_of
 from cpsbs_jax.records.kinds import Answers, Decision, Estimate, as_figure, as_pair
 from cpsbs_jax.records.terms import POOLED_WER, Name, is_unknown, limits_of, range_of, terms_of
 from cpsbs_jax.text.thoughts import after_thought
@@ -24,6 +24,7 @@ class _Lines:
     """What the mean of one figure needs of its lines."""
 
     terms: list[Term] = dataclasses.field(default_factory=list)
+    ties: list[Ties] = dataclasses.field(default_factory=list)
     metric_range: list[float] | None = None
     dropped: list[float] = dataclasses.field(default_factory=list)
     warnings: dict[str, None] = dataclasses.field(default_factory=dict)
@@ -43,6 +44,7 @@ class _Lines:
                     f"and {self.shaped.estimate.size} on earlier lines"
                 )
         self.terms.append(term)
+        self.ties.append(ties_of(record))
         self.unbiased &= name.unbiased
         self.warnings |= dict.fromkeys(record.warnings)
         self.unfinished += record.unfinished
@@ -95,11 +97,13 @@ class Corpus:
             means += _never_falling([self._mean(name, lines, group) for name, lines in known])
         for group, chosen in self._chosen.items():
             for metric, score in scores_of(chosen).items():
+                clusters = clusters_of(chosen)
+                resampled = score.by_cluster(clusters).resampled()
                 mean = Estimate(None, "mbr", "corpus", metric, True, score.score, group=group)
                 mean = dataclasses.replace(
                     mean,
                     unfinished=sum(decision.unfinished for decision in chosen),
-                    interval_over_inputs=middle_95(score.resampled(), len(chosen)),
+                    interval_over_inputs=middle_95(resampled, clusters.max() + 1),
                     signature=score.signature,
                 )
                 means.append(mean)
@@ -121,7 +125,8 @@ class Corpus:
         # Under a potential, which may exceed 1, a "probability" has no upper bound.
         if mean.metric == "probability" and bounds is not None and bounds[1] <= 1.001:
             within = 0.0, 1.0
-        wider = pooling.over_inputs(brackets_of(terms), interval, within)
+        clusters = joined([*lines.ties, *map(ties_of, unknown)])
+        wider = pooling.over_inputs(brackets_of(terms), clusters, interval, within)
         limits = within or limits_of(mean)
         return dataclasses.replace(
             mean,
@@ -161,11 +166,11 @@ def _never_falling(means: list[Estimate]) -> list[Estimate]:
     return means
 
 
-def scores_of(chosen: list[Decision]) -> dict[str, JackknifedScore]:
+def scores_of(chosen: list[Decision]) -> dict[str, ClusteredScore]:
     """By metric, for choices that have references."""
     texts = [after_thought(d.text, bool(d.in_thought), d.thought_end) or "" for d in chosen]
     references = [each.references for each in chosen]
     return {
-        metric: JackknifedScore(metric, chosen[0].tokenize or "13a", texts, references)
+        metric: ClusteredScore(metric, chosen[0].tokenize or "13a", texts, references)
         for metric in (SACREBLEU_METRICS if chosen else ())
     }

@@ -34,7 +34,7 @@ _NOT_SHOWN: tuple[str, ...] = (
     "effective_sample_size",
     "unfinished",
 )
-_NOT_SHOWN += ("rows", "settings", "metric_range", "bias", words.SAME_AS_CORRECT)
+_NOT_SHOWN += ("rows", "settings", "cluster", "metric_range", "bias", words.SAME_AS_CORRECT)
 _NOT_SHOWN += (f"{words.SAME_AS_CORRECT}_interval",)
 _HEADINGS = {
     "correct": words.metric_name("correct"),
@@ -109,7 +109,8 @@ def corpus_means(estimates: Iterable[Estimate | Answers | Decision]) -> Results[
         Records whose `line` is None, with the lines' totals and warnings. `interval` is for these
         inputs: Welch's, from Var = Σ Var(line) / lines². A line with no survivor counts in it at
         the metric's whole range. `interval_over_inputs` is for others like them, from the spread
-        between the lines. If the lines have groups, the means with each `group` follow.
+        between the lines, where those with one prompt or one `cluster` count as one.
+        If the lines have groups, the means with each `group` follow.
 
     Raises:
         ValueError: If the records' run did not finish, or an input occurs twice.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cpsbs_jax.records import words
+from cpsbs_jax.records import gap_words, words
 from cpsbs_jax.records.by_input import (
     AnyRecord,
     OfInput,
@@ -17,20 +17,18 @@ from cpsbs_jax.records.by_input import (
 )
 from cpsbs_jax.records.kinds import (
     Answers,
-    Comparison,
     Decision,
     Estimate,
-    Figure,
+    Gap,
     Rescored,
     Sample,
     Score,
 )
 from cpsbs_jax.records.notices import cut_count
 from cpsbs_jax.records.terms import MAJORITY_CORRECT, range_of
-from cpsbs_jax.records.words import ELSEWHERE, HERE, counted, number, percent, span
+from cpsbs_jax.records.words import ELSEWHERE, HERE, counted, number, percent, span, subject
 
 TO_FINISH = "give the same command or call again to finish it"
-_WITHIN_NOISE = "That is within the noise."
 _LAST_DIGIT = 1e-3  # as a part of a figure, which is shown to about three digits
 
 
@@ -44,7 +42,7 @@ def headline(records: Sequence[AnyRecord], means: Sequence[Estimate], notes: Run
     if not records:
         return "There are no records."
     if comparisons := comparisons_in(records, notes):
-        return verdict(comparisons[0])
+        return gap_words.headline(comparisons)
     used = [of_input for of_input in inputs if not is_skipped(of_input)]
     if means and means[0].method != "mbr":
         return of_mean(means[0])
@@ -79,6 +77,8 @@ def _without_means(inputs: list[list[OfInput]]) -> str:
         return f"{over}, the chosen output has an expected utility of {_mean(utilities)} on average"
     if scores := [record.score for record in records if isinstance(record, Rescored)]:
         return f"{over}, the best output has a score of {_mean(scores)} on average"
+    if any(isinstance(record, Gap) for record in records):
+        return "These gaps came without the notes of their run, which have the verdict"
     return "No input has an estimate"
 
 
@@ -107,7 +107,7 @@ def of_mean(mean: Estimate) -> str:
 
 def _estimated(mean: Estimate) -> str:
     name = words.metric_name(mean.metric, mean.method == "mbr")
-    opening = f"{_subject(name)} is {number(mean.estimate)}"
+    opening = f"{subject(name)} is {number(mean.estimate)}"
     both = ((HERE, mean.interval), (ELSEWHERE, mean.interval_over_inputs))
     intervals = {where: interval for where, interval in both if interval}
     if not intervals:
@@ -151,58 +151,6 @@ def unsettled(means: Sequence[Estimate]) -> list[str]:
             cause = f"{mean.metric} is not settled on {inputs}, as it reaches far past the samples"
         sentences.append(f"{cause}. That widens the interval, and more budget settles it.")
     return sentences
-
-
-def verdict(gap: Comparison) -> str:
-    """Which run is ahead, by how much, whether that is more than noise, and what was cut."""
-    shares = zip(
-        gap.names or ("a", "b"), (gap.a_unfinished_mass, gap.b_unfinished_mass), strict=True
-    )
-    cut = [f"{percent(share)} of the outputs of {name}" for name, share in shares if share]
-    return _ranked(gap) + (f" The length limit cut {' and '.join(cut)}." if cut else "")
-
-
-def _ranked(gap: Comparison) -> str:
-    a, b = gap.names or ("a", "b")
-    name = words.metric_name(gap.metric, gap.of_choices or False)
-    if isinstance(gap.difference, list):
-        return f"{_subject(name)} is {number(gap.a)} for {a}, and {number(gap.b)} for {b}."
-    if not gap.difference:
-        return f"{a} and {b} have the same {name}: {number(gap.a)}."
-    if noise(gap) == _WITHIN_NOISE:
-        return (
-            f"Neither run is clearly ahead. {_subject(name)} is {number(gap.a)} for {a} and "
-            f"{number(gap.b)} for {b}, and the gap of {number(abs(gap.difference))} is within "
-            "the noise."
-        )
-    sign = words.better_sign(gap.metric)
-    runs = [(a, gap.a), (b, gap.b)][:: 1 if gap.difference * (sign or 1) > 0 else -1]
-    (ahead, value), (behind, other) = runs
-    return (
-        f"{ahead} scores {'better' if sign else 'higher'} than {behind} by "
-        f"{number(abs(gap.difference))}: its {name} is {number(value)}, against {number(other)}. "
-        f"{noise(gap)}"
-    )
-
-
-def noise(gap: Comparison) -> str:
-    def is_clear(interval: list[Figure] | None) -> bool:
-        low, high = interval or (None, None)
-        return (low is not None and low > 0) or (high is not None and high < 0)
-
-    if isinstance(gap.difference, list):
-        return ""
-    if gap.interval is None and gap.interval_over_inputs is None:
-        return "There is no interval, so it is not known whether that is more than noise."
-    if is_clear(gap.interval_over_inputs):
-        return "That is more than noise, and should hold on other inputs like these."
-    if is_clear(gap.interval):
-        return f"That is more than noise {HERE}, but {ELSEWHERE} it could go either way."
-    return _WITHIN_NOISE
-
-
-def _subject(name: str) -> str:
-    return name if "@" in name else f"The {name}"
 
 
 def _mean(values: Sequence[float | None]) -> str:

@@ -53,6 +53,11 @@ TERMS = {
     "and more sampling narrows it.",
     ELSEWHERE: "The interval for other inputs of the same kind. It also allows for the luck of "
     "which inputs were chosen, and only more inputs narrow it.",
+    "gap": "The first run's figure minus the other's. It is clear if its interval excludes 0.",
+    "margin": "How much worse than the first run another may be, and still pass.",
+    "cluster": "Inputs that have the same prompt, or something else in common, such as a passage.",
+    "total variation": "The share of the probability that moved to other outputs. No metric that "
+    "runs from 0 to 1 can have a larger gap.",
     "biased": "The estimate is a little off on average, though more sampling brings it closer.",
     "at least, at most": "An interval with one end. Some outputs have no known value, as they "
     "were cut or not graded, and the metric has no known limit on the other side.",
@@ -84,6 +89,11 @@ def explained(metric: str, of_choices: bool = False) -> tuple[str, str]:
         return metric, f"The chance that the commonest of {k} sampled answers is right."
     users = f"expected {metric}", "The average of this run's own metric over the sampled outputs."
     return (_OF_CHOICES if of_choices else _METRICS).get(metric, users)
+
+
+def subject(name: str) -> str:
+    """A metric's name at the start of a sentence."""
+    return name if "@" in name else f"The {name}"
 
 
 def is_ours(metric: str | None) -> bool:

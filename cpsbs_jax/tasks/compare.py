@@ -88,7 +88,7 @@ def compare(
         metrics = _with_first(metrics, first, a, b)
         first = metrics[0].metric  # the same one decides for every run
         gaps = comparisons(metrics, [names[0], name], [a.notes, b.notes], options.verdict, risk)
-        records += _as_choices(gaps, metrics[0]) if are_choices else gaps
+        records += _as_choices(gaps, metrics[0], a) if are_choices else gaps
     if options.output.output:
         lines = "".join(map(to_line, records))
         paths.write_text(options.output.output, lines, options.output.overwrite)
@@ -161,7 +161,7 @@ def _paired(a: Run, b: Run, ours: _Column, theirs: _Column) -> Paired:
         one, other = (side[place] for side in sides)
         values = float(one.term.estimate), float(other.term.estimate)
         about = one.record if one.record.source else other.record
-        return row_about(about, *values, is_audio="audio_folder" in a.notes) | {
+        return row_about(about, *values) | {
             "texts": [getattr(cell.record, "majority", None) for cell in (one, other)],
             "a_interval": _interval_of(one.record, metric),
             "b_interval": _interval_of(other.record, metric),
@@ -223,9 +223,10 @@ def _own_score(chosen: Decision, metric: str) -> float:
     return score([chosen.text], Example(chosen.line, references=chosen.references))[0]
 
 
-def _as_choices(records: list[Comparison], first: Paired) -> list[Comparison]:
+def _as_choices(records: list[Comparison], first: Paired, a: Run) -> list[Comparison]:
     """The rows go by each chosen output's own score, and not by its pseudo-value."""
     rows = list(map(first.row, range(len(first.clusters))))
     gaps = np.array([row["a"] - row["b"] for row in rows])
-    records[0] = with_rows(records[0], gaps, np.full((len(rows), 2), np.nan), rows.__getitem__)
+    no_intervals = np.full((len(rows), 2), np.nan)
+    records[0] = with_rows(records[0], gaps, no_intervals, rows.__getitem__, [a.notes])
     return [dataclasses.replace(record, of_choices=True) for record in records]

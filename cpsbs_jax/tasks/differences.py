@@ -123,10 +123,10 @@ def comparisons(
     if not metrics:
         return []
     records = [_comparison(paired, names, risk, unreached) for paired in metrics]
-    first = described(records[0], notes, options)
+    first = _described(records[0], notes, options)
     if metrics[0].a.ndim == 1:
         intervals = metrics[0].gaps.each_interval(metrics[0].scale)
-        first = with_rows(first, metrics[0].gaps.estimate, intervals, metrics[0].row)
+        first = with_rows(first, metrics[0].gaps.estimate, intervals, metrics[0].row, notes)
     if margin := options.margin_for(first.metric):
         first = _with_verdict(first, metrics[0].means(risk, unreached), margin)
     return [first, *records[1:]]
@@ -156,7 +156,7 @@ def _comparison(paired: Paired, names: Sequence[str], risk: float, unreached: in
     )
 
 
-def described(first: Comparison, notes: Sequence[RunNotes], options: VerdictOptions) -> Comparison:
+def _described(first: Comparison, notes: Sequence[RunNotes], options: VerdictOptions) -> Comparison:
     """The first metric's comparison, with the runs' settings and what was asked of it."""
     return dataclasses.replace(
         first,
@@ -176,14 +176,18 @@ def _with_verdict(first: Comparison, means: list[MeanGap], margin: Margin) -> Co
 
 
 def with_rows(
-    first: Comparison, gaps: np.ndarray, intervals: np.ndarray, row: Callable[[int], ComparedRow]
+    first: Comparison,
+    gaps: np.ndarray,
+    intervals: np.ndarray,
+    row: Callable[[int], ComparedRow],
+    notes: Sequence[RunNotes],
 ) -> Comparison:
     """Adds the rows whose gaps [N] are clear by their intervals [N, 2], and then the largest."""
     is_higher, is_lower = intervals[:, 0] > 0, intervals[:, 1] < 0
     order = np.lexsort((-np.abs(gaps), ~(is_higher | is_lower)))
-    rows = []
+    rows, is_audio = [], any("audio_folder" in of_run for of_run in notes)
     for place in order[gaps[order] != 0][:MOST_ROWS]:
-        rows.append(row(place))
+        rows.append(_without_folders(row(place), is_audio))
         rows[-1]["difference"] = float(gaps[place])
         rows[-1]["difference_interval"] = as_pair(intervals[place])
     return dataclasses.replace(
@@ -194,11 +198,21 @@ def with_rows(
     )
 
 
-def row_about(record: Clustered, a: float, b: float, is_audio: bool = False) -> ComparedRow:
+def _without_folders(row: ComparedRow, is_audio: bool) -> ComparedRow:
+    """A recording's path may be the input, and its id too."""
+    label = shown_source(row["input"]) if isinstance(row["input"], str) else row["input"]
+    return {
+        **row,
+        "input": label,
+        "source": row["source"] and shown_source(row["source"], is_audio),
+    }
+
+
+def row_about(record: Clustered, a: float, b: float) -> ComparedRow:
     """What every row of a comparison has."""
     return {
         "input": record.line if record.id is None else record.id,
-        "source": record.source and shown_source(record.source, is_audio),
+        "source": record.source,
         "references": record.references,
         "a": a,
         "b": b,

@@ -1,14 +1,14 @@
 """The options that ask a comparison for a verdict, and the exit status that it gives."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from cpsbs_jax.common.checked import Checked, option
-from cpsbs_jax.estimators.intervals.margin import FAIL, UNDECIDED, Margin
-from cpsbs_jax.records import words
+from cpsbs_jax.estimators.intervals.margin import FAIL, PASS, UNDECIDED, Margin
+from cpsbs_jax.records import gap_words, words
 from cpsbs_jax.records.kinds import Comparison
 
-FAILED_STATUS, UNDECIDED_STATUS = 3, 4
+_STATUSES = {FAIL: 3, UNDECIDED: 4}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,7 +41,6 @@ class VerdictOptions(Checked):
         return Margin(self.margin, self.lower_is_better or sign == -1, self.on_these_inputs)
 
 
-def exit_status(comparisons: Iterable[Comparison]) -> int:
+def exit_status(comparisons: Sequence[Comparison]) -> int:
     """For a command's `run` to return: 3 if any fails, else 4 if any is undecided, else 0."""
-    verdicts = {comparison.verdict for comparison in comparisons}
-    return FAILED_STATUS if FAIL in verdicts else UNDECIDED_STATUS if UNDECIDED in verdicts else 0
+    return _STATUSES.get(gap_words.overall(comparisons) or PASS, 0)

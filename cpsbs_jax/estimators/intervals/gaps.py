@@ -1,6 +1,7 @@
 """The mean over rows of a gap between two systems, with its two intervals at any level."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -97,7 +98,7 @@ class Gaps:
             shares_keys,
         )
 
-    @property
+    @functools.cached_property
     def shares(self) -> np.ndarray:
         """Each row's part [N] in the mean."""
         weight = self.weight if self.weight.any() else np.ones(len(self.weight))
@@ -169,7 +170,7 @@ class MeanGap:
         sampling = self._bounded(self._sampling_reach(budget * rows))
         return self._ends(np.fmax(self._reach_of_rows(budget, rows), sampling))
 
-    @property
+    @functools.cached_property
     def _bracket(self) -> np.ndarray:
         """[2]: the least and the most that the estimate could have been, by more than chance."""
         counted = self.gaps.shares > 0

@@ -99,26 +99,36 @@ def _bar(terms: Sequence[Term], inputs: int, variance: np.ndarray, reach: np.nda
     return ErrorBar(mean, error / inputs, interval)
 
 
-def over_inputs(brackets: np.ndarray, own: Pair | None, within: Range | None) -> Pair | None:
+def over_inputs(
+    brackets: np.ndarray, clusters: np.ndarray, here: Pair | None, within: Range | None
+) -> Pair | None:
     """The interval for the mean on other inputs like these, from their brackets [inputs, 2, ...].
 
-    Their spread holds the sampling error too. It is never narrower than `own`, on these inputs.
+    Inputs with the same number, from 0, in `clusters` [inputs] are one draw. The draws' spread
+    holds the sampling error too. The interval is never narrower than that on these inputs, `here`.
     """
-    count = len(brackets)
+    sizes = np.bincount(clusters)
+    count, shares = len(sizes), sizes / len(clusters)
     if count < 2:
         return None
-    draws = Draws(*np.full((2, 1, count), 1 / count))
+    draws = Draws(shares[None], shares[None])
+    # Clusters of unequal sizes show their spread only as well as fewer equal ones would.
+    freedom = max(1 / (shares @ shares) - 1, 1)
+    widening = special.stdtrit(freedom, 0.975) / special.stdtrit(count - 1, 0.975)
 
     def end(values: np.ndarray, side: int) -> float:
         if not np.isfinite(values).all():  # one input's end is not known, so the mean's is not
             return (-np.inf, np.inf)[side]
+        means = np.bincount(clusters, values) / sizes
+        # A large cluster draws the mean to itself, so it is measured against that of the others.
+        apart = means + (means - values.mean()) * (shares - 1 / count) / (1 - shares)
         _, *reach, _ = single_run.single_run_interval(
-            draws, values[None], values[None], within or _range_of(values)
+            draws, means[None], apart[None], within or _range_of(values)
         )
-        return values.mean() + (-reach[0], reach[1])[side]
+        return values.mean() + widening * (-reach[0], reach[1])[side]
 
     low, high = (np.apply_along_axis(end, 0, brackets[:, side], side) for side in (0, 1))
-    return (low, high) if own is None else (np.fmin(low, own[0]), np.fmax(high, own[1]))
+    return (low, high) if here is None else (np.fmin(low, here[0]), np.fmax(high, here[1]))
 
 
 def _range_of(values: np.ndarray) -> Range:

@@ -6,6 +6,8 @@ quantile of that mean is Gaffke's bound (Learned-Miller and Thomas 2019). For va
 is Clopper and Pearson's, and with many clusters it comes close to Student's.
 """
 
+import math
+
 import numpy as np
 from scipy import optimize, special
 
@@ -48,17 +50,18 @@ def _dirichlet_quantile(values: np.ndarray, times: np.ndarray, tail: float) -> f
     By the saddlepoint approximation r*. The tilt 1/(pole − μ) is the saddlepoint for just that μ
     which is the values' mean under the weights 1/(pole − value), so only the pole is searched for.
     """
-    scale = np.abs(values).max()
-    below_top = (values.max() - values) / scale
+    top, scale = values.max(), np.abs(values).max()
+    below_top = (top - values) / scale
 
     def tilted(log_distance: float) -> tuple[float, float]:
         """μ, and by how many standard deviations the sum is then short of 0."""
-        to_pole = np.exp(log_distance) + below_top
-        mean_below = np.average(below_top, weights=times / to_pole)
-        ratios = to_pole / (np.exp(log_distance) + mean_below)
-        root = np.sqrt(2 * times @ np.log(ratios))
-        curvature = np.sqrt(times @ (1 / ratios - 1) ** 2)
-        return values.max() - scale * mean_below, root + np.log(curvature / root) / root
+        distance = math.exp(log_distance)
+        weights = times / (distance + below_top)
+        mean_below = weights @ below_top / weights.sum()
+        ratios = (distance + mean_below) / (distance + below_top)
+        root = math.sqrt(-2 * (times @ np.log(ratios)))
+        curvature = math.sqrt(times @ (ratios - 1) ** 2)
+        return top - scale * mean_below, root + math.log(curvature / root) / root
 
     def excess(log_distance: float) -> float:
         return tilted(log_distance)[1] + special.ndtri(tail)
@@ -66,5 +69,5 @@ def _dirichlet_quantile(values: np.ndarray, times: np.ndarray, tail: float) -> f
     spread = np.sqrt(times @ (values / scale) ** 2)
     near, far = np.log(_NEAREST_POLE), np.log(_FARTHEST_POLE * spread)
     if excess(near) <= 0:
-        return float(values.max())
-    return tilted(optimize.brentq(excess, near, far, xtol=1e-6))[0]
+        return float(top)
+    return tilted(optimize.brentq(excess, near, far, xtol=1e-5))[0]

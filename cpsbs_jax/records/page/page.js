@@ -9,6 +9,7 @@ const UNITS_READ = 2000; // of each end of a text, to find those characters
 const LONG_WORD = /\S{13}/; // which a narrow column may break
 const AROUND_A_MATCH = 40;
 const OUTPUTS_AT_FIRST = 10;
+const ROOM_BESIDE_GAPS = 1.15;
 
 function make(kind, className, ...children) {
   const element = document.createElement(kind);
@@ -24,6 +25,7 @@ function text(kind, value) {
   return element;
 }
 
+const breakable = (value) => (LONG_WORD.test(value) ? "long" : "");
 const muted = (value) => make("span", "muted", value);
 const tag = (value) => make("span", "tag", value);
 const section = (title, ...parts) => make("section", "", make("h2", "", title), ...parts);
@@ -85,18 +87,25 @@ function histogram({ counts, edges }) {
   return [make("div", "histogram", ...bars), make("div", "axis", ...labels)];
 }
 
-function gap({ value, intervals, sides }) {
-  const reach = 1.15 * Math.max(Math.abs(value), ...intervals.flatMap((each) => each.slice(1).map(Math.abs))) || 1;
+function gaps({ lines, margin, sides }) {
+  const drawn = [margin?.at, ...lines.flatMap(({ value, ends }) => [value, ...(ends || [])])];
+  const reach = ROOM_BESIDE_GAPS * Math.max(...drawn.map((at) => Math.abs(at || 0))) || 1;
   const place = (at) => 0.5 + at / reach / 2;
-  const lines = intervals.map(([label, low, high]) => {
-    const marks = [placed("zero", 0.5, 0.5), intervalMark(low, high, place), placed("dot", place(value), place(value))];
-    return make("div", "answer", muted(label), make("div", "track", ...marks));
+  const beyond = () => (margin.side > 0 ? placed("beyond", place(margin.at), 1) : placed("beyond below", 0, place(margin.at)));
+  const tracks = lines.map(({ label, figures, value, ends, verdict }) => {
+    const marks = [placed("zero", 0.5, 0.5), ...(ends ? [intervalMark(...ends, place)] : []), placed("dot", place(value), place(value))];
+    const heading = [text("span", label), muted(` ${figures} `), ...(verdict ? [make("span", `verdict ${verdict}`, verdict)] : [])];
+    return make("div", "answer", ...heading, make("div", "track", ...(margin ? [beyond()] : []), ...marks));
   });
-  return [...lines, make("div", "axis", ...sides.map(muted))];
+  const axis = make("div", "axis", ...sides.map(muted));
+  if (!margin) return [...tracks, axis];
+  const label = make("div", margin.side > 0 ? "margin muted" : "margin muted below", margin.label);
+  label.style.width = percent(place(Math.abs(margin.at)));
+  return [...tracks, label, axis];
 }
 
 function picture(drawn) {
-  return make("figure", "", make("figcaption", "", drawn.caption), ...(drawn.counts ? histogram(drawn) : gap(drawn)));
+  return make("figure", "", make("figcaption", "", drawn.caption), ...(drawn.counts ? histogram(drawn) : gaps(drawn)));
 }
 
 // On a phone a row becomes a card, in which each cell shows its column's name.
@@ -107,8 +116,8 @@ function cell(column, className, ...children) {
 }
 
 function plainTable([header, ...rows]) {
-  const line = (row) => make("tr", "", ...row.map((value, i) => cell(i ? header[i] : "", i ? "" : "first", text("span", value))));
-  const head = make("tr", "", ...header.map((name) => make("th", "", name)));
+  const line = (row) => make("tr", "", ...row.map((value, i) => cell(i ? header[i] : "", `${i ? "" : "first"} ${breakable(value)}`, text("span", value))));
+  const head = make("tr", "", ...header.map((name) => make("th", breakable(name), name)));
   return make("table", "plain", make("thead", "", head), make("tbody", "", ...rows.map(line)));
 }
 
@@ -137,6 +146,20 @@ function outputList(list) {
   const others = list.entries.slice(OUTPUTS_AT_FIRST);
   const folded = make("details", "", make("summary", "muted", "the others"), listed(others));
   return [listed(list.entries.slice(0, OUTPUTS_AT_FIRST)), ...(others.length ? [folded] : []), ...more(list)];
+}
+
+// An output's probability under each of two systems. The bars of one input share a scale.
+function shiftList(list, names, largest) {
+  const shift = ([output, a, b, grade, isCut]) => {
+    const bar = (probability, i) => [
+      text("span", names[i]),
+      make("div", "track", placed(i ? "bar" : "bar before", 0, probability / largest)),
+      make("span", "", probability ? weight(probability) : "0"),
+    ];
+    const heading = [text("span", output || "(empty)"), " ", muted(`grade ${grade} `), ...(isCut ? [tag("cut")] : [])];
+    return make("div", "answer", ...heading, make("div", "shift muted", ...[a, b].flatMap(bar)));
+  };
+  return [...list.entries.map(shift), ...more(list)];
 }
 
 // A tree over words. A node's weight is that of all the samples that begin with its prefix.
@@ -183,6 +206,11 @@ function details(row) {
     const tree = make("details", "tree", make("summary", "muted", "by how they begin"), ...prefixTree(row.samples.entries));
     parts.push(part("The outputs, with their weights", ...outputList(row.samples), tree));
   }
+  const shifts = Object.entries({ lost: row.lost, gained: row.gained }).filter(([, list]) => list?.entries.length);
+  const largest = Math.max(...shifts.flatMap(([, list]) => list.entries.flatMap(([, a, b]) => [a, b])), Number.MIN_VALUE);
+  for (const [change, list] of shifts) {
+    parts.push(part(`The outputs that ${change} the most probability`, ...shiftList(list, row.names, largest)));
+  }
   if (row.top?.entries.length) {
     const line = ([output, score]) => make("div", "", muted(`${score} `), text("span", output));
     parts.push(part("The best candidates", ...row.top.entries.map(line), ...more(row.top)));
@@ -198,7 +226,7 @@ const opened = new Map(); // A row stays open, as it was left, through sorting a
 
 // Each text that a search looks in, with the name of its place.
 function searched(row) {
-  const lists = [["an answer", row.answers], ["an output", row.samples], ["a candidate", row.top]];
+  const lists = [["an answer", row.answers], ["an output", row.samples], ["an output", row.lost], ["an output", row.gained], ["a candidate", row.top]];
   return [
     [`the ${data.table.labelName}`, row.label],
     ...row.texts.map((value, i) => [`the ${data.table.texts[i]}`, value]),
@@ -220,8 +248,9 @@ function hiddenMatches(row) {
 
 function nameCell(row) {
   const verdict = row.right === null ? [] : [make("div", row.right ? "good" : "muted", row.right ? "✓ right" : "✗ wrong")];
+  const moved = row.moved ? [make("div", "moved", row.moved)] : [];
   const tags = (row.tags || []).map((name) => make("div", "", tag(name)));
-  return cell("", "first", make("div", "name", marked("span", shortened(row.label))), ...verdict, ...tags);
+  return cell("", "first", make("div", "name", marked("span", shortened(row.label))), ...verdict, ...moved, ...tags);
 }
 
 function skippedRow(row) {
@@ -267,6 +296,7 @@ const FILTERS = {
   "All rows": () => true,
   "Likeliest answer is right": (row) => row.right === true,
   "Likeliest answer is wrong": (row) => row.right === false,
+  "With a clear gap": (row) => Boolean(row.moved),
   "With a warning or cut outputs": (row) => Boolean(row.tags),
 };
 
@@ -319,7 +349,7 @@ function inputTable({ labelName, texts, figures, rows }) {
   }
 
   const headers = [labelName, ...texts, ...figures].map((name, column) => {
-    const header = make("th", "", make("button", "", name));
+    const header = make("th", breakable(name), make("button", "", name));
     header.addEventListener("click", () => sortBy(column));
     return header;
   });
@@ -351,12 +381,15 @@ function inputTable({ labelName, texts, figures, rows }) {
 const fact = ([name, value]) => make("span", "", muted(`${name} `), text("span", value));
 const term = ([name, meaning]) => make("p", "term", make("strong", "", `${name}: `), meaning);
 const unsettled = (data.unsettled || []).map((sentence) => make("p", "warning", sentence));
+const tableNotes = data.tableNotes?.length ? [make("p", "", data.tableNotes.join(" "))] : [];
 const settings = data.settings[0]?.length > 2 ? plainTable(data.settings) : definitions(data.settings);
 document.querySelector("main").append(
-  make("p", "headline", data.headline),
+  make("p", `headline ${data.verdict || ""}`, data.headline),
   ...(data.facts?.length ? [make("p", "facts", ...data.facts.map(fact))] : []),
   ...(data.picture ? [picture(data.picture)] : []),
+  ...(data.remarks || []).map((remark) => make("p", "", remark)),
   ...data.warnings.map((warning) => make("p", "warning text", warning)),
+  ...(data.ranking ? [section("The runs, by their scores", plainTable(data.ranking.rows), make("p", "muted", data.ranking.note))] : []),
   ...(data.figures.length ? [section("Over all inputs", plainTable(data.figures), ...unsettled)] : []),
   ...(data.groups?.length ? [section("By group", plainTable(data.groups))] : []),
   make(
@@ -365,5 +398,5 @@ document.querySelector("main").append(
     section("What was run", make("p", "", data.purpose || "These records came without their settings."), settings),
     ...(Object.keys(data.terms).length ? [section("What the words mean", ...Object.entries(data.terms).map(term))] : []),
   ),
-  ...(data.table?.rows.length ? [section(data.tableTitle, ...inputTable(data.table))] : []),
+  ...(data.table?.rows.length ? [section(data.tableTitle, ...tableNotes, ...inputTable(data.table))] : []),
 );

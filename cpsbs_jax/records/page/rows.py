@@ -10,7 +10,6 @@ from cpsbs_jax.records import folders, summary, words
 from cpsbs_jax.records.by_input import OfInput, RunNotes, is_of_table, is_skipped
 from cpsbs_jax.records.kinds import (
     Answers,
-    Comparison,
     Decision,
     Estimate,
     Figure,
@@ -52,26 +51,26 @@ def table_of_inputs(
     inputs: list[list[OfInput]], notes: RunNotes, warnings: Mapping[int, list[str]]
 ) -> Data:
     """`warnings` are those that no record carries, by line."""
-    room, is_audio = _LIST_CHARACTERS // len(inputs), "audio_folder" in notes
+    room, is_audio = room_for(len(inputs)), "audio_folder" in notes
     labelled = []
     for records in inputs:
         first = records[0]
         row = Row({}, {}, {"skipped": True})
         if not is_skipped(records):
             row = _KINDS[type(first)](records, room)
-        details = row.details | _remarks(records, warnings.get(first.line or 0, []))
+        details = row.details | remarks(records, warnings.get(first.line or 0, []))
         row = row._replace(texts=_given(first, is_audio) | row.texts, details=details)
         labelled.append((first.line if first.id is None else first.id, row))
     has_ids = any(records[0].id is not None for records in inputs)
-    return _table("id" if has_ids else "row" if is_of_table(notes) else "line", labelled)
+    return table("id" if has_ids else "row" if is_of_table(notes) else "line", labelled)
 
 
-def table_of_gaps(comparison: Comparison) -> Data:
-    labelled = [(row["input"], _of_difference(comparison, row)) for row in comparison.rows]
-    return _table("row", labelled)
+def room_for(rows: int) -> int:
+    """The characters that each row's lists may take."""
+    return _LIST_CHARACTERS // max(rows, 1)
 
 
-def _table(label_name: str, labelled: Sequence[tuple[object, Row]]) -> Data:
+def table(label_name: str, labelled: Sequence[tuple[object, Row]]) -> Data:
     """The columns that any input has something in, and the rows."""
     rows = [row for _, row in labelled]
     filled = {name for row in rows for name, text in row.texts.items() if text}
@@ -104,7 +103,7 @@ def _given(record: OfInput, is_audio: bool) -> dict[str, str]:
     }
 
 
-def _remarks(records: list[OfInput], warnings: list[str]) -> Data:
+def remarks(records: Sequence[OfInput], warnings: list[str]) -> Data:
     """The tags that mark a closed row, and the notes that say why when it is open."""
     codes = dict.fromkeys(code for record in records for code in getattr(record, "warnings", ()))
     notes = [*warnings, *map(warning_text, codes)]
@@ -140,8 +139,8 @@ def _of_answers(records: list[Answers], room: int) -> Row:
     ]
     details = {
         "more": chances | ({"entropy of the answers": Cell.of(record.entropy)} if top else {}),
-        "answers": _fitting(answers, room // 2, is_wanted=lambda entry: entry[3]),
-        "samples": _fitting(samples, room // 2),
+        "answers": fitting(answers, room // 2, is_wanted=lambda entry: entry[3]),
+        "samples": fitting(samples, room // 2),
     }
     for entry in details["answers"]["entries"]:
         probability, interval = entry[1:3]
@@ -149,11 +148,11 @@ def _of_answers(records: list[Answers], room: int) -> Row:
         entry[1:3] = Cell.of(probability, interval), ends
     is_right = None if record.correct is None else bool(top and top.get("correct"))
     return Row(
-        {"likeliest answer": _said(top["answer"] if top else None)}, figures, details, is_right
+        {"likeliest answer": said(top["answer"] if top else None)}, figures, details, is_right
     )
 
 
-def _said(text: str | None) -> str:
+def said(text: str | None) -> str:
     """An empty answer is not the same as none."""
     return "" if text is None else text or "(empty)"
 
@@ -188,7 +187,7 @@ def _of_samples(records: list[Sample], room: int) -> Row:
         figures["log p"] = Cell.of(best.log_prob)._replace(note=bound)
         figures["distinct texts"] = Cell(str(len(totals)), "", len(totals))
     heaviest_first = sorted(totals, key=lambda text: -totals[text])
-    samples = _fitting([[text, totals[text], text in cut] for text in heaviest_first], room)
+    samples = fitting([[text, totals[text], text in cut] for text in heaviest_first], room)
     return Row({"best output": first.best}, figures, {"samples": samples})
 
 
@@ -197,7 +196,7 @@ def _of_choice(records: list[Decision | Rescored], room: int) -> Row:
     name = "score" if isinstance(record, Rescored) else "expected_utility"
     ranked = [[entry["text"], words.number(entry[name])] for entry in record.top]
     figures = {name.replace("_", " "): Cell.of(getattr(record, name))}
-    return Row({"chosen output": record.text}, figures, {"top": _fitting(ranked, room)})
+    return Row({"chosen output": record.text}, figures, {"top": fitting(ranked, room)})
 
 
 def _of_score(records: list[Score], room: int) -> Row:
@@ -207,22 +206,7 @@ def _of_score(records: list[Score], room: int) -> Row:
     return Row({"given output": record.text or ""}, figures, {})
 
 
-def _of_difference(comparison: Comparison, row: Data) -> Row:
-    names = comparison.names or ["a", "b"]
-    source = folders.shown_source(row["source"] or "")
-    texts = {"input": source, "reference": " | ".join(row["references"])}
-    texts |= {
-        f"{name} says": _said(text) for name, text in zip(names, row.get("texts", ()), strict=False)
-    }
-    figures = {
-        name: Cell.of(row[side], row.get(f"{side}_interval"))
-        for side, name in zip("ab", names, strict=True)
-    }
-    gap = Cell.of(row["difference"], row.get("difference_interval"))
-    return Row(texts, figures | {" − ".join(names): gap}, {})
-
-
-def _fitting(
+def fitting(
     entries: list[list], room: int, is_wanted: Callable[[list], bool] = lambda _: False
 ) -> Data:
     """The first entries that fit in `room`, those that are wanted, and the number of the others."""
