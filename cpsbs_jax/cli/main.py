@@ -5,12 +5,14 @@ Each subcommand is a module of this folder. It has a docstring, an `EXAMPLE`, th
 may return an exit status.
 """
 
+import contextlib
 import importlib
 import sys
 from collections.abc import Sequence
 from types import ModuleType
 
 from cpsbs_jax.cli import process
+from cpsbs_jax.common.printing import prints_to_stderr
 
 COMMANDS = (
     "sample",
@@ -34,7 +36,7 @@ def main() -> None:
 
 def dispatch(arguments: Sequence[str]) -> int | None:
     """Runs a command, and gives its exit status if it has one."""
-    from cpsbs_jax.cli import flags, help
+    from cpsbs_jax.cli import help
 
     name, *rest = arguments or ["--help"]
     if name == "help" or help.is_wanted(arguments):
@@ -43,8 +45,20 @@ def dispatch(arguments: Sequence[str]) -> int | None:
         return None
     if name not in COMMANDS:
         raise ValueError(f"expected a command first, one of {', '.join(COMMANDS)}; got {name!r}")
-    command = _module(name)
-    return command.run(*flags.parse(command.FLAGS, rest))
+    return _run(_module(name), rest)
+
+
+def _run(command: ModuleType, arguments: Sequence[str]) -> int | None:
+    """While standard output has records, whatever a user's code prints goes to standard error."""
+    from cpsbs_jax.cli import flags
+    from cpsbs_jax.records.paths import STANDARD_OUTPUT
+
+    with prints_to_stderr():  # checking the options can run that code
+        groups = flags.parse(command.FLAGS, arguments)
+    outputs = [group.values().get(name) for group in groups for name in ("output", "text_output")]
+    has_records = any(output in STANDARD_OUTPUT for output in outputs)
+    with prints_to_stderr() if has_records else contextlib.nullcontext():
+        return command.run(*groups)
 
 
 def _module(name: str) -> ModuleType:

@@ -1,12 +1,11 @@
 """Where an output may go. Nothing that a run reads is ever written over."""
 
 import os
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
-from cpsbs_jax.common import storage
+from cpsbs_jax.common import printing, storage
 
 Name = str | os.PathLike[str]
 STANDARD_OUTPUT = ("-", "/dev/stdout")
@@ -58,7 +57,7 @@ def _same_file(one: Path, other: Path) -> bool:
 
 def open_stream(name: Name) -> BinaryIO:
     if name in STANDARD_OUTPUT:
-        return open(sys.stdout.fileno(), "wb", closefd=False)
+        return printing.standard_output()
     return Path(name).expanduser().open("wb")
 
 
