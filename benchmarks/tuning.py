@@ -17,7 +17,7 @@ from cpsbs_jax.engines.system import System
 from cpsbs_jax.estimators.intervals.single_run import Draws
 from cpsbs_jax.grading.metrics import text_metric
 from cpsbs_jax.strategies import Pivotal
-from cpsbs_jax.strategies.thrifty import Allowance
+from cpsbs_jax.strategies.floor_pivotal import FloorAndWanted
 from cpsbs_jax.tasks.pipeline import controls
 from cpsbs_jax.tasks.pipeline.controls.features import NAMES
 
@@ -60,7 +60,7 @@ def _collect(
     system = System(model, Distribution(temperature=temperature, max_new_tokens=96), Resources())
     examples = system.read(examples_of([a for a, _ in pairs], [b for _, b in pairs]) or [])
     variates = controls.Controls(system, examples, set(METRICS))
-    whole = Allowance(np.zeros(1, np.float32), np.zeros((1, 0, 1), np.int32))
+    whole = FloorAndWanted(np.zeros(1, np.float32), np.zeros((1, 0, 1), np.int32))
     requests = [Request(e, 1, (whole, variates.reference(e).for_runs(1))) for e in examples]
     sampler = KeyedSampler(system, variates.around(Pivotal(_K)), examples, 1)
     drawn, lines = sampler.draw(requests, Seeds(0)), []

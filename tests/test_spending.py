@@ -8,7 +8,7 @@ import pytest
 
 import cpsbs_jax
 from cpsbs_jax.strategies import Pivotal
-from cpsbs_jax.strategies.thrifty import Allowance, Thrifty
+from cpsbs_jax.strategies.floor_pivotal import FloorAndWanted, FloorPivotal
 from cpsbs_jax.tasks.spending.forecast import shares
 from tests import toys
 from tests.enumerable import Enumerable, coverage
@@ -38,9 +38,11 @@ def spend(goal, **options):
 def test_a_floor_and_wanted_sequences_leave_the_weights_unbiased():
     exact, runs = toys.TOY.enumerate(toys.PARAMS), 4 * toys.BLOCK
     wanted = np.array([[3, 3, 1], [3, 0, -1], [3, 3, 1]], np.int32)
-    given = Allowance(np.full((1, runs), 0.3, np.float32), np.broadcast_to(wanted, (1, runs, 3, 3)))
+    given = FloorAndWanted(
+        np.full((1, runs), 0.3, np.float32), np.broadcast_to(wanted, (1, runs, 3, 3))
+    )
     parts = [
-        toys.run(Thrifty(8), runs=runs, given=given),
+        toys.run(FloorPivotal(8), runs=runs, given=given),
         toys.run(Pivotal(8), runs=toys.BLOCK),
     ]
     weights = toys.weights_by_sequence(parts[0], exact)

@@ -14,7 +14,7 @@ from cpsbs_jax.engines.samplers import sampler_for
 from cpsbs_jax.engines.system import System
 from cpsbs_jax.estimators import stepwise
 from cpsbs_jax.strategies import Pivotal
-from cpsbs_jax.strategies.thrifty import Allowance, Thrifty
+from cpsbs_jax.strategies.floor_pivotal import FloorAndWanted, FloorPivotal
 from cpsbs_jax.tasks.pipeline.controls import Controls, controlled
 from cpsbs_jax.tasks.pipeline.graded import Graded
 from cpsbs_jax.tasks.pipeline.options import EvaluationOptions
@@ -51,7 +51,7 @@ class Drawing:
             for name in estimators & REWEIGHTINGS.keys()
         }
         self._controls: Controls | None = None
-        self._keeps_golds = self._is_thrifty = False
+        self._keeps_golds = self._has_floor = False
         is_free = not system.distribution.constrains(examples)
         if options.spending.budget is not None and is_free:
             strategy = self._under_a_budget(strategy, options)
@@ -60,7 +60,7 @@ class Drawing:
 
     def _under_a_budget(self, strategy: Strategy, options: EvaluationOptions) -> Strategy:
         """The same method, with whatever lowers the error of these metrics."""
-        self._is_thrifty = options.spending.corpus_error is not None
+        self._has_floor = options.spending.corpus_error is not None
         if not isinstance(strategy, Pivotal):
             return strategy
         metrics = self._recorder.metrics.named
@@ -72,10 +72,10 @@ class Drawing:
         )
         if names := controlled(metrics):
             self._controls = Controls(self._system, self._examples, names)
-        self._is_thrifty |= bool(self._keeps_golds or self._controls)
+        self._has_floor |= bool(self._keeps_golds or self._controls)
         if self._controls:
             return self._controls.around(strategy)
-        return Thrifty(strategy.k, strategy.stratify) if self._is_thrifty else strategy
+        return FloorPivotal(strategy.k, strategy.stratify) if self._has_floor else strategy
 
     def __call__(self, portions: Mapping[int, Portion], stream: Stream) -> dict[int, Graded]:
         """So many runs of each line that is not blank."""
@@ -97,12 +97,12 @@ class Drawing:
     def _request(self, example: Example, portion: Portion, piece: range) -> Request:
         runs = min(portion.runs, piece.stop) - piece.start
         given: PyTree = None
-        if self._is_thrifty:
+        if self._has_floor:
             wanted = kept_answers.NONE
             if self._keeps_golds:
                 wanted = kept_answers.kept_answers(self._system, example)
             floors = np.full(runs, portion.floor, np.float32)
-            given = Allowance(floors, np.broadcast_to(wanted, (runs, *wanted.shape)))
+            given = FloorAndWanted(floors, np.broadcast_to(wanted, (runs, *wanted.shape)))
         if self._controls:
             given = given, self._controls.reference(example).for_runs(runs)
         return Request(example, runs, given, piece.start)

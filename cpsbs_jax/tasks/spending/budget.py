@@ -56,7 +56,7 @@ class Portion(NamedTuple):
     """What one input gets."""
 
     runs: int
-    floor: float = 0.0  # see `Thrifty`
+    floor: float = 0.0  # see `FloorPivotal`
 
 
 def split(budget: int, constrained: bool) -> Split:

@@ -16,7 +16,7 @@ from jax import Array
 
 from cpsbs_jax.common.hardware import tuning
 from cpsbs_jax.search.chunks import take, update_live, zeros
-from cpsbs_jax.strategies.thrifty import Allowance, Thrifty
+from cpsbs_jax.strategies.floor_pivotal import FloorAndWanted, FloorPivotal
 from cpsbs_jax.tasks.pipeline.controls import matching
 from cpsbs_jax.tasks.pipeline.controls.matching import Progress, Reference
 from cpsbs_jax.types import Choice, Hypotheses, PyTree, Report
@@ -28,7 +28,7 @@ _ROWS_AT_ONCE = 8
 
 
 class _Tracked(NamedTuple):
-    selection: PyTree  # the state of `Thrifty`
+    selection: PyTree  # the state of `FloorPivotal`
     reference: Reference
     progress: Progress
     sums: Array  # [K, D]
@@ -48,8 +48,8 @@ def token_sizes(token_bytes: Sequence[bytes]) -> np.ndarray:
     return np.array(sizes, np.float32).T
 
 
-class Controlled(Thrifty):
-    """`Thrifty`, which also reports each sequence's centred sums of features.
+class Controlled(FloorPivotal):
+    """`FloorPivotal`, which also reports each sequence's centred sums of features.
 
     They are the GENERAL ones, or all the NAMES if it `compares` with a reference.
     """
@@ -57,10 +57,10 @@ class Controlled(Thrifty):
     sizes: Array | np.ndarray = struct.field(kw_only=True)  # from `token_sizes`
     compares: bool = struct.field(pytree_node=False, default=False, kw_only=True)
 
-    def init(self, key: Array, given: tuple[Allowance, Reference]) -> _Tracked:  # type: ignore[override]
-        allowance, reference = given
+    def init(self, key: Array, given: tuple[FloorAndWanted, Reference]) -> _Tracked:  # type: ignore[override]
+        floor_and_wanted, reference = given
         sums = jnp.zeros((self.k, len(NAMES if self.compares else GENERAL)), jnp.float32)
-        selection = super().init(key, allowance)
+        selection = super().init(key, floor_and_wanted)
         return _Tracked(selection, reference, Progress.start(self.k, reference), sums)
 
     def select(

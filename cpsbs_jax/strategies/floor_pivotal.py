@@ -19,7 +19,7 @@ _SURE = 20.0
 _LEAST_PLACES = 2
 
 
-class Allowance(NamedTuple):
+class FloorAndWanted(NamedTuple):
     """What one run is given."""
 
     floor: Array | np.ndarray  # ε, or 0 to use all k slots
@@ -27,11 +27,11 @@ class Allowance(NamedTuple):
 
 
 class _State(NamedTuple):
-    allowance: Allowance
+    given: FloorAndWanted
     places: Array  # for the candidates that are not wanted
 
 
-class Thrifty(Pivotal):
+class FloorPivotal(Pivotal):
     """Takes each candidate with a chance of about min(1, size/ε), in at most k slots.
 
     `Pivotal` fills its k slots from the first step, mostly with prefixes that it later drops. Here
@@ -40,21 +40,21 @@ class Thrifty(Pivotal):
     sum to 1.
     """
 
-    def init(self, key: Array, allowance: Allowance) -> _State:  # type: ignore[override]
-        return _State(allowance, jnp.int32(_LEAST_PLACES))
+    def init(self, key: Array, given: FloorAndWanted) -> _State:  # type: ignore[override]
+        return _State(given, jnp.int32(_LEAST_PLACES))
 
     def select(
         self, key: Array, state: PyTree, hypotheses: Hypotheses, log_probs: Array
     ) -> tuple[Choice, PyTree]:
-        log_floor = jnp.log(jnp.maximum(state.allowance.floor, 1e-30))
+        log_floor = jnp.log(jnp.maximum(state.given.floor, 1e-30))
         log_sizes = flatten(hypotheses.log_weight, log_probs)
-        sure = self._wanted(state.allowance, hypotheses, log_probs)
+        sure = self._wanted(state.given, hypotheses, log_probs)
         sizes = Sizes.of(log_sizes.at[sure].set(_SURE, mode="drop"), self.k)
 
         is_sure = sizes.head == _SURE
         shares = jnp.where(is_sure, 0, jnp.exp(jnp.minimum(sizes.head - log_floor, 0)))
         asked = jnp.minimum(shares.sum() + jnp.exp(sizes.log_tail - log_floor), self.k)
-        asked = jnp.where(state.allowance.floor > 0, asked, self.k)
+        asked = jnp.where(state.given.floor > 0, asked, self.k)
         # Giving a place up again would drop a prefix that has been paid for.
         places = jnp.maximum(state.places, jnp.ceil(asked - 1e-3).astype(jnp.int32))
         index, log_least = self.draw(key, sizes, jnp.minimum(places + is_sure.sum(), self.k))
@@ -63,9 +63,9 @@ class Thrifty(Pivotal):
         log_weight = jnp.where(jnp.isin(index, sure), log_size, jnp.maximum(log_size, log_least))
         return choose(index, log_probs, log_weight), state._replace(places=places)
 
-    def _wanted(self, allowance: Allowance, beam: Hypotheses, log_probs: Array) -> Array:
+    def _wanted(self, given: FloorAndWanted, beam: Hypotheses, log_probs: Array) -> Array:
         """The candidates that go on with a wanted sequence, and K·V in place of a missing one."""
-        wanted = jnp.asarray(allowance.wanted)[:, : beam.tokens.shape[1]]
+        wanted = jnp.asarray(given.wanted)[:, : beam.tokens.shape[1]]
         (count, length), nowhere = wanted.shape, log_probs.size
         if not count:
             return jnp.zeros(0, jnp.int32)
@@ -78,9 +78,7 @@ class Thrifty(Pivotal):
         token = jnp.where(beam.finished[parent], 0, following)
         index = parent * log_probs.shape[1] + token
         log_size = pick(beam.log_weight, log_probs, index)
-        log_least = jnp.log(
-            _WANTED_DOWN_TO * jnp.where(allowance.floor > 0, allowance.floor, 1 / self.k)
-        )
+        log_least = jnp.log(_WANTED_DOWN_TO * jnp.where(given.floor > 0, given.floor, 1 / self.k))
         is_new = ~jnp.tril(index[:, None] == index, -1).any(axis=1)
         counts = follows.any(axis=1) & (token >= 0) & is_new & (log_size > log_least)
         # The likeliest of them get up to half of the slots.
