@@ -71,13 +71,13 @@ class KeyedSampler:
         """For each example, log p [n] that a plain sample is exactly its output."""
         pairs = list(zip(examples, outputs, strict=True))
         possible = np.array([bool(e.ids) and self._could_give(e, y) for e, y in pairs], bool)
-        scores = self.system.scorer.score(
+        scores = self.system.scorer.log_probs(
             [(e.ids, y) for e, y in itertools.compress(pairs, possible)]
         )
         if np.isnan(scores).any():
             raise FloatingPointError("the model gave NaN or infinite logits")
         log_probs = np.full(len(pairs), -np.inf)
-        log_probs[possible] = scores[:, 0]
+        log_probs[possible] = scores
         return log_probs
 
     def _could_give(self, example: Example, tokens: list[int]) -> bool:

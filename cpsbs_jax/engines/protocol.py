@@ -64,3 +64,10 @@ class PairScorer(Protocol):
 
     def score(self, pairs: Sequence[Pair]) -> np.ndarray:
         """log p [n, 2] of each target: under the distribution, and under the model."""
+
+
+class OutputScorer(PairScorer, Protocol):
+    """The scorer of an engine that has full logits."""
+
+    def log_probs(self, pairs: Sequence[Pair]) -> np.ndarray:
+        """log p [n] under the distribution alone. Made for many targets of each source."""

@@ -12,7 +12,7 @@ from cpsbs_jax.data.example import Example, Form
 from cpsbs_jax.engines.input_warnings import InputWarnings
 from cpsbs_jax.engines.model import Model, as_ids
 from cpsbs_jax.engines.options import Distribution, Resources
-from cpsbs_jax.engines.protocol import PairScorer
+from cpsbs_jax.engines.protocol import OutputScorer
 from cpsbs_jax.engines.target import check_form, constraint_of, free_target, stop_table
 from cpsbs_jax.targets.constraints.tokens import padded
 from cpsbs_jax.targets.stop import stop_at
@@ -116,8 +116,13 @@ class System:
             return False
         return self.target(example).allows(np.array(tokens), model.eos_ids, limit)
 
+    def would_cut(self, example: Example, tokens: Sequence[int]) -> bool:
+        """Of an output that it `could_give`: whether only the length limit ends it."""
+        beyond = self.distribution.max_new_tokens + 1
+        return not self.target(example).allows(np.array(tokens), self.model.eos_ids, beyond)
+
     @functools.cached_property
-    def scorer(self) -> PairScorer:
+    def scorer(self) -> OutputScorer:
         return self.model.scorer(self.distribution, self.resources)
 
 

@@ -1,7 +1,7 @@
 """Teacher-forced log-probabilities of given sequences. They can be differentiated."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ def stepped_logits(decoder: Decoder, params: PyTree, inputs: PyTree, tokens: Arr
     shared, cache, first = decoder.prefill(params, inputs, steps)
 
     def one(tokens: Array) -> Array:
-        def step(cache: Any, item: tuple[Array, Array]) -> tuple[Any, Array]:
+        def step(cache: PyTree, item: tuple[Array, Array]) -> tuple[PyTree, Array]:
             return decoder.step(params, shared, cache, *item)
 
         later = lax.scan(step, cache, (tokens[:-1], jnp.arange(steps - 1, dtype=jnp.int32)))[1]
@@ -40,13 +40,28 @@ def token_log_probs(
 ) -> Array:
     """The log-probability [2] of tokens[place] after logits [V]: under `target`, and the model."""
     processed = target.processed(logits, tokens, place, context)
+    token = tokens[place]
+    return jnp.stack([_log_prob(target, processed, token), _log_prob(Target(), logits, token)])
+
+
+def target_log_prob(
+    target: Target, logits: Array, tokens: Array, place: Array, context: Array | None = None
+) -> Array:
+    """The first of `token_log_probs` alone [1], in fewer passes over the vocabulary."""
+    processed = target.processed(logits, tokens, place, context)
+    if any(each is not None for each in (target.top_k, target.top_p, target.min_p, target.epsilon)):
+        return _log_prob(target, processed, tokens[place])[None]
+    peak = processed.max()
+    log_norm = jnp.log(jnp.exp((processed - peak) / target.temperature).sum())
+    log_prob = (processed[tokens[place]] - peak) / target.temperature - log_norm
+    return jnp.where(peak == -jnp.inf, -jnp.inf, log_prob)[None]
+
+
+def _log_prob(target: Target, logits: Array, token: Array) -> Array:
     # A dead end would make every gradient NaN, even one that is past the sequence's end.
-    is_dead = jnp.isneginf(processed).all(), jnp.isneginf(logits).all()
-    both = [
-        jnp.where(dead, -jnp.inf, own.log_probs(jnp.where(dead, 0, given))[0])
-        for own, given, dead in zip((target, Target()), (processed, logits), is_dead, strict=True)
-    ]
-    return jnp.stack([log_probs.at[tokens[place]].get(mode="fill") for log_probs in both])
+    is_dead = jnp.isneginf(logits).all()
+    log_probs = jnp.where(is_dead, -jnp.inf, target.log_probs(jnp.where(is_dead, 0, logits))[0])
+    return log_probs.at[token].get(mode="fill")
 
 
 @functools.partial(jax.jit, static_argnames="decoder")
@@ -75,6 +90,20 @@ def sequence_log_probs(
     """
     programs.make_room()
     per_token = functools.partial(token_log_probs, target or Target())
+    totals = summed(per_token, decoder, params, inputs, tokens, length, context)
+    return totals[..., 0], totals[..., 1]
+
+
+def summed(
+    per_token: Callable[[Array, Array, Array, Array | None], Array],
+    decoder: Decoder,
+    params: PyTree,
+    inputs: PyTree,
+    tokens: Array,
+    length: Array,
+    context: Array | None,
+) -> Array:
+    """Each sequence's sum [B, n, D] of `per_token`(logits, tokens, place, context) [D]."""
 
     def one(inputs: PyTree, tokens: Array, length: Array, context: Array | None) -> Array:
         counted = jnp.arange(tokens.shape[1]) < length[:, None]
@@ -85,5 +114,4 @@ def sequence_log_probs(
         terms = jax.vmap(of_sequence, (0, 0, None, None))(logits, tokens, places, context)
         return jnp.where(counted[..., None], terms, 0).sum(axis=1)
 
-    totals = jax.vmap(one)(inputs, tokens, length, context)
-    return totals[..., 0], totals[..., 1]
+    return jax.vmap(one)(inputs, tokens, length, context)

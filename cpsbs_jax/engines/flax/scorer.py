@@ -3,12 +3,14 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
 from jax import Array
 
+from cpsbs_jax.common import programs
+from cpsbs_jax.common.hardware import tuning
 from cpsbs_jax.engines import memory
 from cpsbs_jax.engines.batched import refuse_server_settings
 from cpsbs_jax.engines.flax.devices import BY_TEAM, EVERYWHERE, Devices, collect
@@ -19,12 +21,15 @@ from cpsbs_jax.engines.options import Distribution, Resources
 from cpsbs_jax.engines.protocol import Pair
 from cpsbs_jax.engines.target import contexts, plain_target
 from cpsbs_jax.search.chunks import size_in_bytes
-from cpsbs_jax.search.scoring import sequence_log_probs
+from cpsbs_jax.search.scoring import sequence_log_probs, summed, target_log_prob
 from cpsbs_jax.types import Decoder
 
 _MOST_PAIRS = 128
 _TOKENS_PER_TEAM = 256
 _MANY_PAIRS = 256  # with so many, padding costs more than compiling for several lengths
+# So many outputs share one reading of their source, if their tokens are no more than so many.
+_MOST_IN_GROUP, _TOKENS_IN_GROUP = 8, 1024
+_SHORTEST_OUTPUT, _SOURCE_STEP = 8, 32
 
 
 class _Lengths(NamedTuple):
@@ -32,6 +37,13 @@ class _Lengths(NamedTuple):
 
     source: int
     target: int
+
+
+class _Shape(NamedTuple):
+    """Of a group: one source, with room for so many of its targets."""
+
+    lengths: _Lengths
+    targets: int
 
 
 class FlaxScorer:
@@ -75,6 +87,67 @@ class FlaxScorer:
             collect(_log_probs(self._network.decoder, self._devices, self._common, batch))
         )
 
+    def log_probs(self, pairs: Sequence[Pair]) -> np.ndarray:
+        programs.make_room()
+        scores = np.zeros(len(pairs))
+        for shape, groups in self._groups(pairs).items():
+            size = self._groups_in_batch(shape)
+            for start in range(0, len(groups), size):
+                batch = groups[start : start + size]
+                padded = [[pairs[place] for place in group] for group in batch]
+                padded += padded[-1:] * (size - len(batch))
+                for group, row in zip(batch, self._score_groups(padded, shape), strict=False):
+                    scores[group] = row[: len(group)]
+        return scores
+
+    def _groups(self, pairs: Sequence[Pair]) -> dict[_Shape, list[list[int]]]:
+        """The places of the pairs, in groups of one source and like lengths.
+
+        The shapes follow from these pairs alone, so a resumed job rounds as an unbroken one.
+        """
+        by_source: dict[tuple[int, ...], list[int]] = {}
+        for place in sorted(range(len(pairs)), key=lambda place: -len(pairs[place][1])):
+            by_source.setdefault(tuple(cast(list[int], pairs[place][0])), []).append(place)
+        usual = min(len(pairs) // max(len(by_source), 1), _MOST_IN_GROUP)
+        # Short sources share one length, which saves compiling. A long one keeps its own.
+        longest = max((len(source) for source in by_source if len(source) <= CHEAP), default=1)
+        short = _SOURCE_STEP * math.ceil(longest / _SOURCE_STEP)
+        groups: dict[_Shape, list[list[int]]] = {}
+        for source, places in by_source.items():
+            source_length = short if len(source) <= CHEAP else padded_length(len(source))
+            while places:
+                length = padded_length(len(pairs[places[0]][1]), _SHORTEST_OUTPUT)
+                lengths = _Lengths(source_length, length)
+                most = min(padded_length(usual, 1), _TOKENS_IN_GROUP // length, self._fit(lengths))
+                shape = _Shape(lengths, max(most, 1))
+                groups.setdefault(shape, []).append(places[: shape.targets])
+                places = places[shape.targets :]
+        return groups
+
+    def _fit(self, lengths: _Lengths) -> int:
+        """How many such pairs a team may score at once."""
+        resident, each = self._network.resident_bytes, self._pair_bytes(lengths)
+        what = f"scoring {max(lengths)} tokens"
+        memory.require(resident + each, self._allowed, what, "lower max_new_tokens")
+        return int((self._allowed - resident) // each)
+
+    def _groups_in_batch(self, shape: _Shape) -> int:
+        teams, tokens = self._devices.teams, shape.targets * shape.lengths.target
+        wanted = 2 * tuning().tokens_read // max(tokens, shape.lengths.source)
+        if self._resources.batch_size:
+            wanted = min(wanted, math.ceil(self._resources.batch_size / teams))
+        return teams * max(min(wanted, self._fit(shape.lengths) // shape.targets), 1)
+
+    def _score_groups(self, groups: list[list[Pair]], shape: _Shape) -> np.ndarray:
+        """[groups, targets]"""
+        sources, lengths = [group[0][0] for group in groups], shape.lengths
+        context = contexts(self._model, sources, lengths.source) if self._reads_context else None
+        rows = [[target for _, target in group] for group in groups]
+        filled = (pad(row + [[]] * (shape.targets - len(row)), lengths.target) for row in rows)
+        targets = jax.tree.map(lambda *parts: np.stack(parts), *filled)
+        batch = self._devices.place([pad(sources, lengths.source), targets, context], BY_TEAM)
+        return collect(_under_target(self._network.decoder, self._devices, self._common, batch))
+
     def _lengths(self, pair: Pair) -> _Lengths:
         """Short sides share a length, which saves compiling. A long one keeps its own."""
         if self._most_pairs >= _MANY_PAIRS:
@@ -106,5 +179,15 @@ def _log_probs(
         return sequence_log_probs(
             decoder, params, prompts, tokens[:, None], length[:, None], target, context
         )
+
+    return devices.in_each_team(in_team, common, batch)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _under_target(decoder: Decoder, devices: Devices, common: tuple, batch: list) -> Array:
+    def in_team(common: tuple, batch: list) -> Array:
+        (params, target), (prompts, (tokens, length), context) = common, batch
+        per_token = functools.partial(target_log_prob, target)
+        return summed(per_token, decoder, params, prompts, tokens, length, context)[..., 0]
 
     return devices.in_each_team(in_team, common, batch)

@@ -1,7 +1,7 @@
 """Scores pairs with a PyTorch model, in one teacher-forced pass."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
 import jax
@@ -20,12 +20,13 @@ from cpsbs_jax.engines.target import context_size, contexts, plain_target
 from cpsbs_jax.engines.torch.driver import to_jax
 from cpsbs_jax.engines.torch.network import Network
 from cpsbs_jax.engines.torch.prefixes import evaluating
-from cpsbs_jax.search.scoring import token_log_probs
+from cpsbs_jax.search.scoring import target_log_prob, token_log_probs
 from cpsbs_jax.targets.target import Target
 
 _TOKENS_IN_BATCH = 1024
 # Logits go to JAX in pieces of this many rows, so that one program serves every length.
 _ROWS = 16
+PerToken = Callable[[Target, Array, Array, Array, Array | None], Array]
 
 
 class TorchScorer:
@@ -43,13 +44,19 @@ class TorchScorer:
         memory.require(needed, self._allowed, f"scoring {length} tokens", "lower batch_size")
 
     def score(self, pairs: Sequence[Pair]) -> np.ndarray:
+        return self._sums(token_log_probs, pairs, np.zeros((len(pairs), 2)))
+
+    def log_probs(self, pairs: Sequence[Pair]) -> np.ndarray:
+        return self._sums(target_log_prob, pairs, np.zeros((len(pairs), 1)))[:, 0]
+
+    def _sums(self, per_token: PerToken, pairs: Sequence[Pair], scores: np.ndarray) -> np.ndarray:
+        """Fills `scores` with each target's sum over its tokens."""
         self.expect(pairs)
-        scores = np.zeros((len(pairs), 2))
         with evaluating(self._network.module):
             for group in self._batches(pairs):
                 batch = [pairs[place] for place in group]
                 for place, logits in zip(group, self._logits(batch), strict=True):
-                    scores[place] = self._total(logits, *pairs[place])
+                    scores[place] = self._total(per_token, logits, *pairs[place])
         return scores
 
     def _bytes(self, length: int) -> float:
@@ -91,7 +98,9 @@ class TorchScorer:
             for row, prompt, pair in zip(logits, prompts, pairs, strict=True)
         ]
 
-    def _total(self, logits: Tensor, source: Encoded, tokens: list[int]) -> np.ndarray:
+    def _total(
+        self, per_token: PerToken, logits: Tensor, source: Encoded, tokens: list[int]
+    ) -> np.ndarray:
         terms, context = [], None
         if self._target.reads_context:
             context = contexts(self._model, [source], context_size(self._model, source))[0]
@@ -99,7 +108,8 @@ class TorchScorer:
         for start in range(0, len(tokens), _ROWS):
             rows = np.minimum(start + np.arange(_ROWS), len(tokens) - 1)
             piece = to_jax(logits[torch.as_tensor(rows)].float())
-            terms.append(np.asarray(_log_probs(self._target, piece, padded, rows, context)))
+            log_probs = _log_probs(per_token, self._target, piece, padded, rows, context)
+            terms.append(np.asarray(log_probs))
         return np.concatenate(terms)[: len(tokens)].sum(axis=0, dtype=np.float64)
 
 
@@ -107,9 +117,14 @@ def _length(pair: Pair) -> int:
     return sum(map(len, pair))
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=0)
 def _log_probs(
-    target: Target, logits: Array, tokens: Array, places: Array, context: Array | None
+    per_token: PerToken,
+    target: Target,
+    logits: Array,
+    tokens: Array,
+    places: Array,
+    context: Array | None,
 ) -> Array:
-    of_token = functools.partial(token_log_probs, target)
+    of_token = functools.partial(per_token, target)
     return jax.vmap(of_token, (0, None, 0, None))(logits, tokens, places, context)

@@ -39,7 +39,7 @@ class SecondModel:
         """[runs, K]"""
         distinct, prompt = list(dict.fromkeys(outputs.tokens)), self._examples[example.line - 1].ids
         self.model.check_ids(example.line, [max(map(max, distinct), default=0)])
-        scores = self._system.scorer.score([(prompt, list(tokens)) for tokens in distinct])[:, 0]
+        scores = self._system.scorer.log_probs([(prompt, list(tokens)) for tokens in distinct])
         if not np.isfinite(scores).all():
             complaint = "the second model gave NaN or infinite logits"
             raise FloatingPointError(f"line {example.line}: {complaint}")
