@@ -12,7 +12,7 @@ from cpsbs_jax.common.checked import Checked, option
 from cpsbs_jax.records import paths
 from cpsbs_jax.records.kinds import Sample
 from cpsbs_jax.records.store import OutputOptions, stored_notes
-from cpsbs_jax.tasks.job import Job, run
+from cpsbs_jax.tasks.job import Job, Outcome, run
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,9 @@ class TextFlags(Checked):
     )
 
 
-def watch(job: Job, text_output: str | None = None, sums_up: bool = False, **files: object) -> None:
+def watch(
+    job: Job, text_output: str | None = None, sums_up: bool = False, **files: object
+) -> Outcome:
     """With `sums_up`, the terminal gets the corpus means. `files` are the data's, by their role."""
     output = job.output.output
     if {text_output, output} <= set(paths.STANDARD_OUTPUT):
@@ -41,13 +43,14 @@ def watch(job: Job, text_output: str | None = None, sums_up: bool = False, **fil
     finally:
         watcher.bar.close()
     if jax.process_index():
-        return
+        return outcome
     if not {output, text_output} & set(paths.STANDARD_OUTPUT):
         display.finish(outcome.corpus_means, sums_up)
     for message in outcome.warnings if job.examples else ["the input is empty"]:
         terminal.say(f"warning: {message}")
     if text_output:
         _write_texts(text_output, watcher.texts, job.output.overwrite)
+    return outcome
 
 
 class _Watcher:

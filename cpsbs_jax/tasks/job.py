@@ -54,6 +54,19 @@ class Job(abc.ABC, Generic[Record]):
         """A few words to stand beside the progress bar."""
         return ""
 
+    @property
+    def recorded_lines(self) -> list[int] | None:
+        """The lines that get records, in their order. None if only the work will tell."""
+        return [example.line for example in self.examples]
+
+    def inputs_done(self, recorded: int) -> int:
+        """For the progress bar, once so many inputs have their records."""
+        return recorded
+
+    def findings(self) -> dict[str, object]:
+        """More for the notes, once every record is made."""
+        return {}
+
     def take_up(self, record: Record) -> None:
         """Learns of a record from an earlier try."""
 
@@ -71,7 +84,7 @@ class Listener(Protocol):
     def kept(self, record: object) -> None:
         """A record of an earlier try."""
 
-    def start(self, lines: int, done: int, warnings: Sequence[str]) -> None: ...
+    def start(self, lines: int, done: int, warnings: Sequence[str], /) -> None: ...
 
     def add(self, records: list, done: int) -> None: ...
 
@@ -109,10 +122,10 @@ def _run(job: Job, notes: Notes, listener: Listener) -> Outcome:
         return Outcome([], [], {})
     is_table = any(example.row for example in job.examples)
     notices, corpus, per_input = Notices(is_table=is_table), Corpus(), job.records_per_input
-    lines = [example.line for example in job.examples]
+    lines = job.recorded_lines or []
     with store.opened(job.output, notes) as sink:
         written = 0
-        for record in sink.kept(job.kind, lines, per_input):
+        for record in () if job.recorded_lines is None else sink.kept(job.kind, lines, per_input):
             corpus.add(record)
             notices.add(record)
             listener.kept(record)
@@ -121,21 +134,21 @@ def _run(job: Job, notes: Notes, listener: Listener) -> Outcome:
         done = written // per_input
         known = [*job.warnings, *sink.corrected(lines[done:])]
         is_done = [f"{job.output.output} {_NO_WORK}"] if lines and done == len(lines) else []
-        listener.start(len(lines), done, known + is_done)
+        listener.start(len(lines or job.examples), done, known + is_done)
         for records in job.records(int(agreed(done))):
             for record in records:
                 corpus.add(record)
                 notices.add(record)
             sink.add(records, job.model_rows)
             written += len(records)
-            listener.add(records, written // per_input)
+            listener.add(records, job.inputs_done(written // per_input))
         means = corpus.means()
         warnings = notices.messages() + job.doubts_about(means)
-        results: dict[str, object] = {"warnings": known + warnings}
+        results: dict[str, object] = {"warnings": known + warnings, **job.findings()}
         if job.kind in (Estimate, Answers) or means:
             results["corpus_means"] = means
         sink.finish(results)
-    return Outcome(means, warnings, notes.in_brief() | results | {"model_rows": job.model_rows})
+    return Outcome(means, warnings, notes.in_brief() | {"model_rows": job.model_rows} | results)
 
 
 def with_defaults_as_begun(options: Options, output: OutputOptions) -> Options:

@@ -1,0 +1,1 @@
+"""Two systems on the same inputs, with each output scored under both."""
