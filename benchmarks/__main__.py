@@ -21,6 +21,7 @@ from benchmarks import (
     server,
     tables,
     tuning,
+    versus,
 )
 from benchmarks.measuring import hardware, in_fresh_process, markdown
 from benchmarks.settings import Settings
@@ -48,6 +49,8 @@ BENCHMARKS = {
     "look_ahead": rare_events.tune,
     "constrained": constrained.run,
     "server": server.run,
+    "versus": versus.gain,
+    "versus_verdict": versus.verdict,
     "page": page.run,
     "agreement": agreement.run,
 }
