@@ -4,7 +4,7 @@ In the examples, `model` is `cpsbs_jax.load()`, which translates English to Fren
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from cpsbs_jax import signatures
@@ -14,7 +14,16 @@ from cpsbs_jax.engines.loading import check_model
 from cpsbs_jax.engines.model import Model
 from cpsbs_jax.records import paths
 from cpsbs_jax.records.jsonl import Stored
-from cpsbs_jax.records.kinds import Answers, Comparison, Decision, Estimate, Rescored, Sample, Score
+from cpsbs_jax.records.kinds import (
+    Answers,
+    Comparison,
+    Decision,
+    Estimate,
+    Gap,
+    Rescored,
+    Sample,
+    Score,
+)
 from cpsbs_jax.records.results import Results
 from cpsbs_jax.records.saved import Saved
 from cpsbs_jax.signatures import takes
@@ -31,6 +40,8 @@ from cpsbs_jax.tasks.pipeline.job import Evaluation
 from cpsbs_jax.tasks.rescore import RescoreOptions, Rescoring, Scorer
 from cpsbs_jax.tasks.sample import SampleOptions, Sampling
 from cpsbs_jax.tasks.score import ScoreOptions, Scoring
+from cpsbs_jax.tasks.versus.entries import entries
+from cpsbs_jax.tasks.versus.job import Versus
 
 Result = TypeVar("Result")
 
@@ -195,6 +206,40 @@ def compare(
     return Results(records)
 
 
+@takes(signatures.VersusCall)
+def versus(
+    model: Model,
+    sources: Sources | None = None,
+    references: References | None = None,
+    *,
+    variant: Mapping[str, object],
+    **options: object,
+) -> Results[Gap]:
+    """a − b = Σ (p(y) − q(y))·f(y) for two systems, with each output scored under both.
+
+    Args:
+        model: That of a.
+        sources: As for `sample`.
+        references: A string, or a list of strings, for each source.
+        variant: What differs for b: another loaded `model`, or options that decide the prompt or
+            the distribution. None puts one back to its default.
+        **options: The flags of `cpsbs versus`. With `margin`, it stops once the verdict is clear.
+
+    Returns:
+        One record for each source that was reached, and each metric. The result's `comparisons`
+        has each metric's mean gap, and on the first of them any `verdict`.
+
+    Example:
+        >>> result = cpsbs_jax.versus(
+        ...     model, ["Thank you."], ["Merci."], variant={"temperature": 0.5}, max_new_tokens=16
+        ... )
+        >>> (gap,) = result.comparisons
+        >>> gap.paired_by, gap.interval[1] < 0
+        ('outputs', True)
+    """
+    return _gather(Versus(*entries(model, sources, references, variant, options)))
+
+
 @takes(signatures.MbrCall)
 def mbr(
     samples: Stored[Sample],
@@ -274,13 +319,12 @@ def custom_generate(method: Method | None = None, **options: object) -> Callable
 class _Gathered(list):
     """The `Listener` of a call."""
 
-    warnings: Sequence[str] = ()
-
     def kept(self, record: object) -> None:
         self.append(record)
 
-    def start(self, lines: int, done: int, warnings: Sequence[str]) -> None:
-        self.warnings = warnings
+    def start(self, lines: int, done: int, known: Sequence[str]) -> None:
+        for message in known:  # before the work, which its user may then want to stop
+            warnings.warn(message, stacklevel=6)
 
     def add(self, records: list, done: int) -> None:
         self.extend(records)
@@ -289,7 +333,7 @@ class _Gathered(list):
 def _gather(job: Job[Result]) -> Results[Result]:
     records = _Gathered()
     outcome = run(job, records)
-    for message in [*records.warnings, *outcome.warnings]:
+    for message in outcome.warnings:
         warnings.warn(message, stacklevel=3)
     results = Results(records)
     results.notes = outcome.notes

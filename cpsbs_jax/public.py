@@ -14,6 +14,7 @@ from cpsbs_jax.api import mbr as mbr
 from cpsbs_jax.api import rescore as rescore
 from cpsbs_jax.api import sample as sample
 from cpsbs_jax.api import score as score
+from cpsbs_jax.api import versus as versus
 from cpsbs_jax.common.history import History as History
 from cpsbs_jax.common.history import PerInput as PerInput
 from cpsbs_jax.engines.flax.model import from_flax as from_flax
@@ -27,6 +28,7 @@ from cpsbs_jax.records.kinds import Answers as Answers
 from cpsbs_jax.records.kinds import Comparison as Comparison
 from cpsbs_jax.records.kinds import Decision as Decision
 from cpsbs_jax.records.kinds import Estimate as Estimate
+from cpsbs_jax.records.kinds import Gap as Gap
 from cpsbs_jax.records.kinds import Hypothesis as Hypothesis
 from cpsbs_jax.records.kinds import Rescored as Rescored
 from cpsbs_jax.records.kinds import Sample as Sample

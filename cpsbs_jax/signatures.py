@@ -1,7 +1,7 @@
 """The keywords of each call in `api.py`, spelled out for editors and type checkers."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import ParamSpec, TypeVar
 
 from cpsbs_jax.data.example import Source
@@ -21,6 +21,7 @@ from cpsbs_jax.tasks.mbr import ChoiceOptions
 from cpsbs_jax.tasks.rescore import Scorer
 from cpsbs_jax.tasks.score import EndOptions
 from cpsbs_jax.tasks.spending.budget import Spending
+from cpsbs_jax.tasks.verdicts import VerdictOptions
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -59,6 +60,13 @@ class EstimateCall(_EvaluationCall, EstimatorOptions): ...
 
 @dataclasses.dataclass(frozen=True)
 class AnswersCall(_EvaluationCall, Tries): ...
+
+
+@dataclasses.dataclass(frozen=True)
+class VersusCall(SampleCall, GradingOptions, VerdictOptions):
+    sources: Sources | None = None  # type: ignore[assignment]
+    references: References | None = None
+    variant: Mapping[str, object] = dataclasses.field(kw_only=True)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,6 +20,7 @@ COMMANDS = (
     "estimate",
     "answers",
     "compare",
+    "versus",
     "report",
     "mbr",
     "rescore",

@@ -20,6 +20,7 @@ class Stream(enum.IntEnum):
     PILOT_FREQUENCY = 10
     SHARING_PILOT = 9  # under corpus_error, which has no hindsight
     TRAINING = 16
+    VARIANT = 24  # the second system of `versus`, whose runs must be independent of the first's
 
 
 class Seeds(NamedTuple):

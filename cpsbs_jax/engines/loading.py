@@ -77,9 +77,7 @@ def load(
     if type(model_shards) is not int or model_shards < 1:
         raise ValueError(f"model_shards must be a whole number from 1; got {model_shards!r}")
     how, checkpoint = InputFormat.of(input_format), Checkpoint.find(name, revision, weights=False)
-    if prefix is None:
-        prefix = DEFAULT_PREFIX if name in (DEFAULT_MODEL, "t5-small") else checkpoint.prefix
-    check_segment(prefix, "the prefix")
+    prefix = _prefix_for(name, checkpoint, prefix)
     arguments = {"model": os.fspath(name), "chat": chat, "dtype": dtype, "precision": precision}
     arguments |= {"language": language, "source_language": source_language}
     arguments |= {"model_shards": model_shards, "date": input_format.get("date")}
@@ -179,6 +177,30 @@ def load_like(model: Model, name: str | os.PathLike[str]) -> Model:
     how = {name: value for name, value in model.loaded_with.items() if name != "model"}
     how |= dataclasses.asdict(model.input_format) | {"prefix": model.prefix, "chat": model.chat}
     return load(name, **how)
+
+
+def reading_otherwise(
+    model: Model, prefix: str | None, chat: bool, **input_format: Unpack[InputFormatKeywords]
+) -> Model:
+    """What `load` would give with these arguments changed. It shares the weights."""
+    assert model.checkpoint is not None
+    return dataclasses.replace(
+        model,
+        prefix=_prefix_for(model.loaded_with["model"], model.checkpoint, prefix),
+        chat=chat,
+        input_format=InputFormat.of(
+            {"audio_folder": model.input_format.audio_folder, **input_format}
+        ),
+        loaded_with={**model.loaded_with, "chat": chat, "date": input_format.get("date")},
+    )
+
+
+def _prefix_for(name: str | os.PathLike[str], checkpoint: Checkpoint, given: str | None) -> str:
+    prefix = given
+    if prefix is None:
+        prefix = DEFAULT_PREFIX if name in (DEFAULT_MODEL, "t5-small") else checkpoint.prefix
+    check_segment(prefix, "the prefix")
+    return prefix
 
 
 def check_model(model: object) -> Model:

@@ -15,7 +15,7 @@ import numpy as np
 from cpsbs_jax.data.example import Example, Source
 from cpsbs_jax.engines.input_format import InputFormat
 from cpsbs_jax.engines.options import MAX_TOKENS, Distribution, Resources
-from cpsbs_jax.engines.protocol import Encoded, Engine, Pair, PairScorer, Workload
+from cpsbs_jax.engines.protocol import Encoded, Engine, OutputScorer, Pair, PairScorer, Workload
 from cpsbs_jax.models.checkpoint import Checkpoint
 from cpsbs_jax.models.transformer import Prompt
 from cpsbs_jax.strategies.length_model import LengthModel
@@ -66,7 +66,7 @@ class Model(abc.ABC):
     def engine(self, workload: Workload) -> Engine:
         """What decodes with this model."""
 
-    def scorer(self, distribution: Distribution, resources: Resources) -> PairScorer:
+    def scorer(self, distribution: Distribution, resources: Resources) -> OutputScorer:
         raise ValueError(
             f"scoring a given text needs full logits, which a {self.backend} does not give"
         )

@@ -269,6 +269,9 @@ class Gap:
     total_variation: StoredTerm | None = added()
     gained: list[MovedOutput] = added(list)  # the outputs that b favours most, against a
     lost: list[MovedOutput] = added(list)  # and those that a does
+    # The work of both sides, on the first metric's record.
+    decoded_tokens: int | None = added()
+    scored_tokens: int | None = added()
 
 
 class MeanFigure(TypedDict):

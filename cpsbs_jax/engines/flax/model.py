@@ -26,7 +26,7 @@ from cpsbs_jax.engines.model import (
     check_source_positions,
 )
 from cpsbs_jax.engines.options import Distribution, Resources
-from cpsbs_jax.engines.protocol import Engine, PairScorer, Workload
+from cpsbs_jax.engines.protocol import Engine, OutputScorer, Workload
 from cpsbs_jax.models.checkpoint import Checkpoint
 from cpsbs_jax.models.transformer import Prompt, Transformer
 from cpsbs_jax.text.lines import check_segment
@@ -78,7 +78,7 @@ class FlaxModel(Model):
     def engine(self, workload: Workload) -> Engine:
         return FlaxEngine(self.network, workload)
 
-    def scorer(self, distribution: Distribution, resources: Resources) -> PairScorer:
+    def scorer(self, distribution: Distribution, resources: Resources) -> OutputScorer:
         return FlaxScorer(self, self.network, distribution, resources)
 
     @property

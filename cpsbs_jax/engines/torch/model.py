@@ -17,7 +17,7 @@ from cpsbs_jax.engines.model import (
     check_source_positions,
 )
 from cpsbs_jax.engines.options import Distribution, Resources
-from cpsbs_jax.engines.protocol import Engine, PairScorer, Workload
+from cpsbs_jax.engines.protocol import Engine, OutputScorer, Workload
 from cpsbs_jax.engines.torch.audio import Clip
 from cpsbs_jax.engines.torch.engine import TorchEngine
 from cpsbs_jax.engines.torch.forced import DETECTED, special_id
@@ -117,5 +117,5 @@ class TorchModel(Model):
     def engine(self, workload: Workload) -> Engine:
         return TorchEngine(self.network, workload)
 
-    def scorer(self, distribution: Distribution, resources: Resources) -> PairScorer:
+    def scorer(self, distribution: Distribution, resources: Resources) -> OutputScorer:
         return TorchScorer(self, self.network, distribution, resources)
