@@ -110,7 +110,7 @@ def estimate(
         **options: The flags of `cpsbs estimate`. `method`, `estimator` and `metric` each take one
             or several. A metric is a name, or `f(text, references)` with a number or a vector as
             its value. `samples`, in place of a model, takes records of `sample` or their file.
-            `against` may be a model.
+            `against` may be a model. With `lm_eval_task` there are no `sources`.
 
     Returns:
         One record for each source, method, estimator and metric, in that order.
@@ -265,7 +265,7 @@ def mbr(
     """
     checked = MbrOptions.of(options)
     saved = Saved(samples, checked.table.encoding)
-    saved.pair_with(examples_of(sources, references, checked.table), checked.table.thought_end)
+    saved.pair_with(examples_of(sources, references, checked.table), checked.table)
     return _gather(Deciding(saved, pseudo_references, checked))
 
 

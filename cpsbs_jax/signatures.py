@@ -10,6 +10,7 @@ from cpsbs_jax.data.options import FileOptions, TableOptions
 from cpsbs_jax.engines.model import Model
 from cpsbs_jax.engines.options import Distribution, Resources
 from cpsbs_jax.grading.options import GradingOptions
+from cpsbs_jax.integrations.lm_eval.options import TaskOptions
 from cpsbs_jax.records.jsonl import Stored
 from cpsbs_jax.records.kinds import Sample
 from cpsbs_jax.records.saved import SavedOptions
@@ -55,7 +56,7 @@ class _EvaluationCall(SampleCall, GradingOptions, SavedOptions):
 
 
 @dataclasses.dataclass(frozen=True)
-class EstimateCall(_EvaluationCall, EstimatorOptions): ...
+class EstimateCall(_EvaluationCall, EstimatorOptions, TaskOptions): ...
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,10 +24,15 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 # Each part may import only those before it.
 LAYERS = [
     *("types", "common", "text", "cps", "targets", "strategies", "search", "steps", "models"),
-    *("estimators", "training", "data", "grading", "engines", "records", "tasks", "sampler"),
-    *("signatures", "api", "public", "cli", "__main__"),
+    *("estimators", "training", "data", "grading", "engines", "records", "integrations.lm_eval"),
+    *("tasks", "sampler", "integrations", "signatures", "api", "public", "cli", "__main__"),
 ]
 SHORT = {"k": 3, "max_new_tokens": 4}
+
+
+def layer_of(module):
+    parts = module.split(".")[1:]
+    return ".".join(parts[:2]) if ".".join(parts[:2]) in LAYERS else parts[0]
 
 
 def imports_by_module():
@@ -53,8 +58,8 @@ def imports_by_module():
 def test_no_import_runs_upward_or_in_a_circle():
     imports = imports_by_module()
     for module, others in imports.items():
-        own = module.split(".")[1]
-        for theirs in (other.split(".")[1] for other in others):
+        own = layer_of(module)
+        for theirs in map(layer_of, others):
             assert LAYERS.index(theirs) <= LAYERS.index(own), (module, theirs)
             assert own not in ("search", "steps") or theirs != "strategies", module
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports)

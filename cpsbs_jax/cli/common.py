@@ -57,6 +57,13 @@ class InputFlags(Checked):
     ) -> list[Example] | None:
         return examples_of(*self.read(options, references), options, chat)
 
+    def refuse_beside_a_task(self, references: Sequence[str]) -> None:
+        for name, value in (self.values() | {"references": references}).items():
+            if value:
+                raise ValueError(
+                    f"--{name} does not go with --lm_eval_task, which has its own rows"
+                )
+
     def required(self) -> str:
         if not self.input:
             raise ValueError("--input is required: a file, or - for standard input")
@@ -113,9 +120,9 @@ class EngineFlags(ModelFlags):
     num_processes: int | None = option(None, int, "Several hosts: how many processes run.", 1)
     process_id: int | None = option(None, int, "Several hosts: this one's number. 0 writes.", 0)
 
-    def model_for(self, files: InputFlags) -> Model:
-        """The model. Audio files are relative to their list."""
-        name = files.required()
+    def model_for(self, files: InputFlags | None) -> Model:
+        """The model. Audio files are relative to their list. A task of lm-eval has no `files`."""
+        name = files.required() if files else "-"
         folder = Path.cwd() if name == "-" else Path(name).expanduser().resolve().parent
         self.join()
         served = {"server": self.server, "served_model": self.served_model}

@@ -15,6 +15,10 @@ FLAGS = InputFlags, ReferenceFlags, EngineFlags, EstimateOptions
 def run(
     files: InputFlags, gold: ReferenceFlags, engine: EngineFlags, options: EstimateOptions
 ) -> None:
+    if options.has_task:
+        files.refuse_beside_a_task(gold.references)
+        watch(Evaluation(engine.model_for(None), None, options, EstimateRecorder), sums_up=True)
+        return
     examples, samples = (
         files.examples(options.table, engine.chat, gold.references),
         options.saved.samples,

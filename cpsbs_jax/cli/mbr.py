@@ -62,7 +62,7 @@ def run(
         refuse_with_samples(sampling, sampling.options().keys() - options.options() - {"cut"})
         refuse_with_samples(pools, ["beam_candidates"])
         candidates = Saved(pools.samples, table.encoding)
-        candidates.pair_with(examples, table.thought_end)
+        candidates.pair_with(examples, table)
     else:
         candidates = Sampling(engine.model_for(files), examples, sampling)
     cut = sampling.distribution.cut

@@ -39,6 +39,9 @@ class Example:
     cluster: str | None = None  # rows with the same one are one draw from the world
     in_thought: bool = False  # whether the prompt opens a thought, which the output has to close
     thought_end: str | None = None  # the user's own mark; `in_thought` is then set too
+    # These two are for a task of another tool, which has rules of its own.
+    option_ids: Sequence[tuple[list[int], list[int]]] = ()  # each option's context, and itself
+    stops_in_thought: bool = False  # whether a stop string also counts there
     ids: Sized = ()  # the prompt as one model reads it, once a `System` has; empty if it is blank
 
     @property

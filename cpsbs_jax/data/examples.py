@@ -42,8 +42,9 @@ def examples_of(
     if references is not None:
         examples = _with_references(examples, references)
     if sources is None:
-        return examples
-    examples = _with_gold_labels(examples, options, "row")
+        return examples[: options.limit]
+    # The whole table shows how its gold answers are written.
+    examples = _with_gold_labels(examples, options, "row")[: options.limit]
     has_messages = [as_messages(each.question, f"line {each.line}") for each in examples]
     shots, chat = _shots(options), chat or any(has_messages)
     if options.system is None and not shots:

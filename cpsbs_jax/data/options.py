@@ -29,6 +29,7 @@ class FileOptions(Checked):
 class TableOptions(FileOptions):
     """What makes an input from a table's row, and what is put before every input."""
 
+    limit: int | None = option(None, int, "Use only the first so many inputs.", 1)
     columns: str | Sequence[str] | None = option(
         None, list, "The names of the columns of a CSV or TSV that has no header."
     )

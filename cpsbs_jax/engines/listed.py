@@ -1,5 +1,6 @@
 """A sampler for examples that list their options. Each option is scored, so none is missed."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from cpsbs_jax.engines.keyed import KeyedSampler
 from cpsbs_jax.engines.keys import Seeds, keys_from
 from cpsbs_jax.engines.outputs import Outputs
 from cpsbs_jax.engines.protocol import Capacity, Pair, Request, Workload
+from cpsbs_jax.grading.of_options import ScoredOption
 from cpsbs_jax.strategies import Pivotal, ScoredBeam, Trunks
 from cpsbs_jax.text.chat import begun_answer
 from cpsbs_jax.text.scripts import is_unspaced
@@ -46,6 +48,9 @@ class ListedSampler(KeyedSampler):
     def _options(self, example: Example) -> list[_Option]:
         if not (example.ids and example.choices):
             return []
+        if example.option_ids:
+            pairs = zip(example.choices.texts, example.option_ids, strict=True)
+            return [_Option(text, pair) for text, pair in pairs]
         return [
             _Option(label, pair)
             for label in example.choices.labels
@@ -129,7 +134,9 @@ class ListedSampler(KeyedSampler):
             "report": {"log_ceiling": np.full(runs, special.logsumexp(log_probs))},
         }
         labels = [options[place].label for place in index[valid]]
-        return self._outputs(request.example, Beams(**fields), labels)
+        outputs = self._outputs(request.example, Beams(**fields), labels)
+        scored = map(ScoredOption, (option.label for option in options), log_probs.tolist())
+        return dataclasses.replace(outputs, scored_options=list(scored))
 
     def _select(
         self, request: Request, seeds: Seeds, log_probs: np.ndarray

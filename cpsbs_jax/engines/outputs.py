@@ -8,6 +8,7 @@ import numpy as np
 
 from cpsbs_jax.estimators.intervals.runs import WeightedRuns
 from cpsbs_jax.grading.metrics import as_numbers
+from cpsbs_jax.grading.of_options import ScoredOption
 from cpsbs_jax.types import Beams, ErrorBars
 
 
@@ -33,6 +34,7 @@ class Outputs:
     hides_tokens: np.ndarray  # [runs]: whether a text lacks a token that came before its end
     error_bars: ErrorBars
     cut_rule: str | None  # "text", "wrong", or None if the limit was our own
+    scored_options: Sequence[ScoredOption] = ()  # all of them, if the example lists its options
 
     @property
     def valid(self) -> np.ndarray:

@@ -70,7 +70,7 @@ class System:
 
     def thought(self, example: Example) -> Thought:
         """The thought in which this example's stop strings do not count."""
-        if not self.distribution.stops:
+        if not self.distribution.stops or example.stops_in_thought:
             return NO_THOUGHT
         form = example.form or self.distribution.form
         if example.thought_end or not form:

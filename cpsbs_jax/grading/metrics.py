@@ -11,6 +11,7 @@ from sacrebleu.metrics import BLEU, CHRF
 from cpsbs_jax.common.plugins import import_function
 from cpsbs_jax.data.example import Example
 from cpsbs_jax.grading.answers import ANSWER_METRICS, AnswerReader
+from cpsbs_jax.grading.of_options import ACC_NORM
 from cpsbs_jax.grading.options import GradingOptions, Metric
 from cpsbs_jax.grading.users_metric import UsersMetric
 from cpsbs_jax.text.scripts import bleu_tokenizer, composed, words
@@ -23,6 +24,7 @@ Unit = TypeVar("Unit")
 SACREBLEU_METRICS = ("bleu", "chrf")
 REFERENCE_METRICS = (*SACREBLEU_METRICS, "wer", *ANSWER_METRICS)
 RANGES = dict.fromkeys(SACREBLEU_METRICS, (0.0, 100.0)) | dict.fromkeys(ANSWER_METRICS, (0.0, 1.0))
+RANGES[ACC_NORM] = 0.0, 1.0
 
 
 @functools.cache

@@ -19,7 +19,7 @@ class GradingOptions(Checked):
         None,
         list,
         "A list of bleu, chrf, wer, exact_match, contains, f1, entropy, length, kl, probability, "
-        "module:function. By default entropy, and bleu if there are references; "
+        "acc_norm, module:function. By default entropy, and bleu if there are references; "
         "under a constraint, probability.",
     )
     metric_range: Sequence[float] | None = option(

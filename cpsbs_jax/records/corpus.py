@@ -10,9 +10,18 @@ from cpsbs_jax.estimators.intervals.finding import holding, inside
 from cpsbs_jax.estimators.intervals.pooling import Term, brackets_of, weighted
 from cpsbs_jax.grading.corpus_scores import middle_95
 from cpsbs_jax.grading.metrics import SACREBLEU_METRICS
+from cpsbs_jax.grading.of_options import ACC_NORM
 from cpsbs_jax.records.clusters import ClusteredScore, Ties, clusters_of, joined, ties_of
 from cpsbs_jax.records.kinds import Answers, Decision, Estimate, as_figure, as_pair
-from cpsbs_jax.records.terms import POOLED_WER, Name, is_unknown, limits_of, range_of, terms_of
+from cpsbs_jax.records.terms import (
+    CORRECT,
+    POOLED_WER,
+    Name,
+    is_unknown,
+    limits_of,
+    range_of,
+    terms_of,
+)
 from cpsbs_jax.text.thoughts import after_thought
 
 # A figure is not settled while the two estimates that lie around it are further apart than this.
@@ -93,7 +102,7 @@ class Corpus:
     def means(self) -> list[Estimate]:
         means: list[Estimate] = []
         for group, figures in self._figures.items():
-            known = ((name, lines) for name, lines in figures.items() if lines.terms)
+            known = ((name, lines) for name, lines in _whole(figures).items() if lines.terms)
             means += _never_falling([self._mean(name, lines, group) for name, lines in known])
         for group, chosen in self._chosen.items():
             for metric, score in scores_of(chosen).items():
@@ -142,6 +151,13 @@ class Corpus:
             interval_over_inputs=as_pair(wider and inside(wider, limits)),
             unsettled=lines.unsettled or None,
         )
+
+
+def _whole(figures: dict[tuple[str, str, str], _Lines]) -> dict[tuple[str, str, str], _Lines]:
+    """Without `acc_norm` if some lines lack it, as those that an older release wrote do."""
+    counts = {name[2]: len(lines.terms) for name, lines in figures.items() if name[0] == "answers"}
+    is_partial = counts.get(ACC_NORM) != counts.get(CORRECT)
+    return {name: figures[name] for name in figures if not (is_partial and name[2] == ACC_NORM)}
 
 
 def _is_about(record: Estimate | Answers, mean: Estimate) -> bool:

@@ -210,6 +210,7 @@ class Answers:
     pass_at: dict[str, Chance] = added(dict)  # keyed by k
     majority_at: dict[str, Chance] = added(dict)  # keyed by k
     metric: str | None = added()  # that `correct` is by
+    acc_norm: float | None = added()  # 1 if the likeliest option for each character is right
     group: str | None = added()
     timed_out: int | None = added()  # texts on which the metric ran out of time
     effort: float | None = added()  # under `corpus_error`: one over the weight of a draw

@@ -30,7 +30,15 @@ _CODE += ("future_cost", "potential", "processors")
 _GRADERS = ("metric", "normalize", "same_answer")
 _FILES = ("shots", "json_schema", "length_model")
 # These say where things are and how to work, and decide no record.
-_PLACES = ("output", "overwrite", "encoding", "samples", "pseudo_references", "workers")
+_PLACES: tuple[str, ...] = (
+    "output",
+    "overwrite",
+    "encoding",
+    "samples",
+    "pseudo_references",
+    "workers",
+)
+_PLACES += ("lm_eval_include", "confirm_run_unsafe_code")
 
 
 class Notes:
@@ -64,7 +72,9 @@ class Notes:
                 self.has_code(name, listed(value))
             if name in _PLACES or name in unused:
                 continue
-            if name not in TableOptions.options() or name == "thought_end":
+            if name == "lm_eval_task" and value:
+                value = listed(value)  # as the command has it
+            if name not in TableOptions.options() or name in ("thought_end", "limit"):
                 self.settings[name] = _plain(schema.load(value) if name == "json_schema" else value)
             elif value is True or isinstance(value, str | list | tuple):
                 # The examples' digests cover its effect.

@@ -14,6 +14,7 @@ import numpy as np
 from cpsbs_jax.common import storage
 from cpsbs_jax.common.checked import Checked, option
 from cpsbs_jax.data.example import Example
+from cpsbs_jax.data.options import TableOptions
 from cpsbs_jax.data.pairing import first_mismatch
 from cpsbs_jax.engines.outputs import Outputs, table_of
 from cpsbs_jax.estimators.weighted import weights_are_uneven
@@ -83,10 +84,12 @@ class Saved:
         for example in self.examples:
             _check_one_run(self.of(example), method)
 
-    def pair_with(self, table: Sequence[Example] | None, thought_end: str | None = None) -> None:
-        """`table` has an example for each input of the run that sampled."""
+    def pair_with(self, table: Sequence[Example] | None, options: TableOptions) -> None:
+        """`table` has an example for each input of the run that sampled, up to any `limit`."""
         self.table = table
-        self.examples = [_with_mark(example, thought_end) for example in self.examples]
+        if options.limit is not None:
+            self._keep_first(options.limit, table or ())
+        self.examples = [_with_mark(example, options.thought_end) for example in self.examples]
         if table is None or not self.examples:
             return
         if any(row.form for row in table):
@@ -98,6 +101,15 @@ class Saved:
         rows = [table[each.line - 1] for each in self.examples]
         _check_same_inputs(self.examples, rows)
         self.examples = list(map(_paired, self.examples, rows))
+
+    def _keep_first(self, limit: int, table: Sequence[Example]) -> None:
+        """Plain samples that have ids may stand in another order than their rows."""
+        has_ids = table and all(each.id is not None for each in (*table, *self.examples))
+        if has_ids and self.examples and self.typical.method == plain_samples.METHOD:
+            ids = {str(row.id) for row in table}
+            self.examples = [each for each in self.examples if str(each.id) in ids]
+        else:
+            self.examples = [each for each in self.examples if each.line <= limit]
 
     def _line_up(self, table: Sequence[Example]) -> None:
         """Plain samples go with the rows by id if both have ids, and otherwise by their order."""

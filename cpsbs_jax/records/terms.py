@@ -11,6 +11,7 @@ from cpsbs_jax.estimators.intervals.bounds import Range
 from cpsbs_jax.estimators.intervals.pooling import Term
 from cpsbs_jax.estimators.intervals.single_run import ENOUGH_RUNS
 from cpsbs_jax.grading.metrics import RANGES
+from cpsbs_jax.grading.of_options import ACC_NORM
 from cpsbs_jax.records.kinds import (
     Answers,
     Chance,
@@ -74,6 +75,9 @@ def terms_of(record: Estimate | Answers) -> Iterator[tuple[Name, Term | None]]:
     if record.correct is not None:
         name = Name("answers", "ht", MAJORITY_CORRECT, "majority" not in record.biased)
         yield name, _of_likeliest(record, record.correct)
+    if record.acc_norm is not None:
+        exact = _term({"estimate": record.acc_norm, "variance": 0})
+        yield Name("answers", "ht", ACC_NORM, True), exact
 
 
 def _field_of(metric: str) -> str:

@@ -17,6 +17,10 @@ _METRICS = {
         "share of inputs whose likeliest answer is right",
         "The usual accuracy, if the model always gave its most probable answer.",
     ),
+    "acc_norm": (
+        "accuracy with lengths allowed for",
+        "The share of inputs where the option with the highest log p for each character is right.",
+    ),
     "exact_match": ("chance of an exact match", "How often a sampled answer is a gold answer."),
     "contains": ("chance of containing a gold answer", "As whole words, anywhere in the answer."),
     "f1": ("expected F1", "The overlap in words with the best gold answer, from 0 to 1."),

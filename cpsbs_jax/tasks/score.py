@@ -54,7 +54,9 @@ class Scoring(Job[Score]):
         for each in (each for each in self.examples if targets is None and len(each.golds) > 1):
             count = len(each.golds)
             raise ValueError(f"row {each.line} has {count} references, and score takes one a row")
-        self._targets = [each.target for each in self.examples] if targets is None else targets
+        if targets is None:
+            targets = [each.target for each in self.examples]
+        self._targets = targets[: options.table.limit]
         encoded = encode_pairs(self._model, self.examples, self._targets, options.end.end_token)
         self._pairs, self.warnings = encoded
         self._scorer = self._model.scorer(options.distribution, options.resources)

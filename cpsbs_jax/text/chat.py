@@ -25,7 +25,7 @@ class ChatTemplate:
         if isinstance(source, list):
             source = {entry["name"]: entry["template"] for entry in source}
         self.source: str = (source.get("default") if isinstance(source, dict) else source) or ""
-        self._token_names = {
+        self.token_names: dict[str, str] = {
             name: value["content"] if isinstance(value, dict) else value
             for name, value in config.items()
             if name.endswith("_token") and value
@@ -54,7 +54,7 @@ class ChatTemplate:
             raise ValueError("the checkpoint has no chat template")
         try:
             return self._template.render(
-                {"tools": None, "documents": None, **self._token_names, **arguments},
+                {"tools": None, "documents": None, **self.token_names, **arguments},
                 messages=messages,
                 add_generation_prompt=opens,
                 raise_exception=_refuse,

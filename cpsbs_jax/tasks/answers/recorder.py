@@ -16,6 +16,7 @@ from cpsbs_jax.data.example import Example
 from cpsbs_jax.estimators.intervals.finding import Finding
 from cpsbs_jax.estimators.intervals.mean import Values, estimate_mean
 from cpsbs_jax.grading.metrics import metric_name
+from cpsbs_jax.grading.of_options import ACC_NORM, scores_texts
 from cpsbs_jax.records.kinds import Answer, Answers, Sample, WeightedText, as_figure
 from cpsbs_jax.tasks.answers.chances import as_chance, majority_chance, passing_chance
 from cpsbs_jax.tasks.answers.options import AnswersOptions
@@ -42,7 +43,8 @@ class AnswersRecorder(Recorder[Answers]):
             raise ValueError(f"answers needs a metric that is 0 or 1; for {metric}, use estimate")
         self._tries, self._name = options.tries, metric_name(metric)
         grading = dataclasses.replace(options.grading, metric_range=_CHANCE)
-        self.metrics = Metrics({self._name: metric}, grading, examples)
+        named = {self._name: metric} | ({ACC_NORM: ACC_NORM} if scores_texts(examples) else {})
+        self.metrics = Metrics(named, grading, examples)
         self.metrics.complaint = "must give 0 or 1 for answers"
 
     def records(self, example: Example, graded: Mapping[str, Graded | None]) -> list[Answers]:
@@ -119,9 +121,11 @@ class AnswersRecorder(Recorder[Answers]):
         correct = as_chance(estimate_mean(runs, values))
         timed_out = self.metrics.graders.timed_out(self._name, example)
         tries, votes = listed(self._tries.pass_at), listed(self._tries.majority_at)
+        per_character = graded.values.get(ACC_NORM)
         return dataclasses.replace(
             record,
             metric=self._name,
+            acc_norm=None if per_character is None else float(per_character.taken.max()),
             correct=correct,
             pass_at={str(k): passing_chance(k, correct, runs, right) for k in tries},
             majority_at={str(k): majority_chance(k, record.answers, correct) for k in votes},

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from cpsbs_jax.common.checked import Checked, Option, option
 from cpsbs_jax.common.composed import group
 from cpsbs_jax.engines.model import Model
+from cpsbs_jax.integrations.lm_eval.options import TaskOptions
 from cpsbs_jax.strategies.named import METHODS
 from cpsbs_jax.strategies.options import DEFAULT_METHOD, MethodOptions
 from cpsbs_jax.tasks.pipeline.options import EvaluationOptions
@@ -31,6 +32,7 @@ class EstimateOptions(EvaluationOptions):
         method=Option((DEFAULT_METHOD,), list, f"A list of {', '.join(_SAMPLERS)}.")
     )
     estimators: EstimatorOptions = group()
+    task: TaskOptions = group()
 
     @property
     def names_for_drawing(self) -> set[str]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from cpsbs_jax.common.checked import listed
 from cpsbs_jax.data.example import Example, have_references
 from cpsbs_jax.grading.metrics import REFERENCE_METRICS, Metric, metric_name
+from cpsbs_jax.grading.of_options import ACC_NORM, scores_texts
 from cpsbs_jax.records import plain_samples
 from cpsbs_jax.records.kinds import Sample
 from cpsbs_jax.records.saved import strategy_of
@@ -39,6 +40,11 @@ class Plan:
         self.constrained &= not self._is_greedy  # that output is certain, whatever steered it
         is_plain = saved is not None and saved.method == plain_samples.METHOD
         self.metrics = self._named(options.grading.metric, have_references(examples), is_plain)
+        is_scored = scores_texts(examples) and have_references(examples) and not saved
+        if ACC_NORM in self.metrics.values() and not is_scored:
+            raise ValueError(
+                f"{ACC_NORM} needs a model, references, and choices_field with no letters"
+            )
         refuse_unheeded(list(self.metrics.values()), options.grading, options.distribution.cut)
         self.strategies = self._strategies(options, saved)
         estimators = dict.fromkeys(listed(options.estimators.estimator))

@@ -33,7 +33,7 @@ class Graded(NamedTuple):
     def of(
         cls, example: Example, outputs: Outputs, metrics: Metrics, keeps_texts: bool = False
     ) -> "Graded":
-        names = (name for name in metrics.named if metrics.graders.can_grade(name, example))
+        names = (name for name in metrics.named if metrics.can_grade(name, example, outputs))
         return cls(
             runs=outputs.runs,
             values={name: metrics.values(name, example, outputs) for name in names},

@@ -12,6 +12,7 @@ from cpsbs_jax.data.example import Example
 from cpsbs_jax.engines.keys import Stream
 from cpsbs_jax.engines.model import Model
 from cpsbs_jax.engines.system import System
+from cpsbs_jax.integrations.lm_eval.borrowed import Borrowed, borrow
 from cpsbs_jax.records.kinds import Estimate, Sample
 from cpsbs_jax.records.notes import Notes
 from cpsbs_jax.records.saved import Saved
@@ -34,6 +35,7 @@ _MARGIN = 2
 class Evaluation(Job[Record]):
     options: EvaluationOptions
     _spender: Spender | None = None  # under `corpus_error`
+    _task: Borrowed | None = None  # under `lm_eval_task`
 
     def __init__(
         self,
@@ -48,13 +50,13 @@ class Evaluation(Job[Record]):
             refuse_with_samples(options, options.names_for_drawing)
             self.saved = Saved(options.saved.samples, options.table.encoding)
             self.saved.check_for_grading(model)
-            self.saved.pair_with(examples, options.table.thought_end)
+            self.saved.pair_with(examples, options.table)
             self.options, self.examples, self.warnings = options, self.saved.examples, []
             self._recorder: Recorder[Record] = recorder_for(
                 options, self.examples, self.saved.typical
             )
         else:
-            model, examples = model_as_begun(model, examples, self.output), examples or []
+            model, examples, options, self._task = prepared(model, examples, options)
             self.options = options = _settled(options, model, examples)
             self._recorder = recorder_for(options, examples, None)
             self._prepare(System(model, options.distribution, options.resources), examples)
@@ -65,7 +67,8 @@ class Evaluation(Job[Record]):
     def _prepare(self, system: System, examples: Sequence[Example]) -> None:
         options, metrics = self.options, self._recorder.metrics
         self.system, self.examples = system, system.read(examples)
-        self.warnings = system.warnings(self.examples)
+        of_task = self._task.warnings if self._task else []
+        self.warnings = of_task + system.warnings(self.examples)
         self._recorder.use(system, self.examples)
         self._drawings: dict[tuple[int, int], dict[str, Drawing]] = {}
         self._drawing(options.method.k, options.spending.repeats)  # refuses what cannot fit
@@ -91,6 +94,8 @@ class Evaluation(Job[Record]):
         return self._drawings[k, runs]
 
     def describe(self, notes: Notes) -> None:
+        if self._task:
+            self._task.describe(notes)
         if self.saved:
             notes.has_saved(self.saved)
             notes.has_examples(self.saved.table or [Example(1)])
@@ -162,6 +167,19 @@ class Evaluation(Job[Record]):
 
     def close(self) -> None:
         self._recorder.metrics.graders.close()
+
+
+def prepared(
+    model: Model | None, examples: Sequence[Example] | None, options: Options
+) -> tuple[Model, Sequence[Example], Options, Borrowed | None]:
+    """What a job runs on. A task of lm-eval brings the examples, and settles some options."""
+    if not options.has_task:
+        return model_as_begun(model, examples, options.output), examples or [], options, None
+    if examples is not None:
+        raise ValueError("lm_eval_task has its own inputs, so give no sources and no references")
+    model = model_as_begun(model, [], options.output)
+    task = borrow(model, options)
+    return model.for_examples(task.examples), task.examples, options.settled(**task.settled), task
 
 
 def _settled(options: Options, model: Model, examples: Sequence[Example]) -> Options:

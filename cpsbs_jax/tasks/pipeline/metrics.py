@@ -12,6 +12,7 @@ from cpsbs_jax.estimators.intervals.mean import Values
 from cpsbs_jax.grading.answers import ANSWER_METRICS
 from cpsbs_jax.grading.graders import Graders
 from cpsbs_jax.grading.metrics import RANGES, REFERENCE_METRICS, Metric
+from cpsbs_jax.grading.of_options import ACC_NORM, OptionMetric, ScoredOption, acc_norm
 from cpsbs_jax.grading.options import GradingOptions
 
 # These are no functions of an output's text.
@@ -20,7 +21,11 @@ _ROUNDING = 1e-9  # sacrebleu's perfect score is a hair above 100
 
 
 def is_built_in(metric: str | Metric) -> bool:
-    return metric in (*REFERENCE_METRICS, *OF_PROBABILITIES)
+    return metric in (*REFERENCE_METRICS, *OF_PROBABILITIES, ACC_NORM)
+
+
+def is_of_options(metric: str | Metric) -> bool:
+    return metric == ACC_NORM or isinstance(metric, OptionMetric)
 
 
 def refuse_unheeded(
@@ -49,7 +54,11 @@ class Metrics:
     ):
         """`longest` is the most tokens that an output can have, if the user has said so."""
         self.named, self._users_range, self._longest = named, options.metric_range, longest
-        on_text = {name: metric for name, metric in named.items() if metric not in OF_PROBABILITIES}
+        on_text = {
+            name: metric
+            for name, metric in named.items()
+            if metric not in OF_PROBABILITIES and not is_of_options(metric)
+        }
         self.graders = Graders(on_text, options, examples)
         # For `kl`: the second model's log-probability of each slot [R, K].
         self.log_probs_against: Callable[[Example, Outputs], np.ndarray] | None = None
@@ -61,10 +70,19 @@ class Metrics:
             return 1.0, float(self._longest)
         return RANGES.get(name) if is_built_in(metric) else cast(Range | None, self._users_range)
 
+    def can_grade(self, name: str, example: Example, outputs: Outputs) -> bool:
+        if self.named[name] == ACC_NORM:
+            return bool(example.golds and _scored_options(example, outputs))
+        return self.graders.can_grade(name, example)
+
     def values(self, name: str, example: Example, outputs: Outputs) -> Values:
         if name in self.graders.functions:
             return self._of_texts(name, example, outputs)
         metric, valid = self.named[name], outputs.valid
+        if is_of_options(metric):
+            function = metric if isinstance(metric, OptionMetric) else acc_norm
+            value = function(_scored_options(example, outputs), example)
+            return Values.known(np.where(valid, value, 0.0), self.range_of(name))
         table = np.asarray(outputs.beams.length if metric == "length" else valid, float)
         if metric == "entropy":
             table = -outputs.log_mass
@@ -97,3 +115,15 @@ class Metrics:
             table[ungraded] = graded.mean(axis=0)
         least, most = within or (0 if self.named[name] == "wer" else -np.inf, np.inf)
         return Values.known(table, within).doubting(outputs.in_doubt | ungraded, least, most)
+
+
+def _scored_options(example: Example, outputs: Outputs) -> Sequence[ScoredOption]:
+    """Saved samples have them only if their runs hold every option."""
+    if outputs.scored_options or not example.choices:
+        return outputs.scored_options
+    labels = example.choices.labels
+    if not outputs.runs.is_exact or set(outputs.texts) != set(labels):
+        return ()
+    log_probs = np.asarray(outputs.beams.log_prob)[outputs.valid].tolist()
+    distinct = dict(zip(outputs.tokens, map(ScoredOption, outputs.texts, log_probs), strict=True))
+    return sorted(distinct.values(), key=lambda option: labels.index(option.label))
