@@ -64,7 +64,7 @@ class AnswersCall(_EvaluationCall, Tries): ...
 
 
 @dataclasses.dataclass(frozen=True)
-class VersusCall(SampleCall, GradingOptions, VerdictOptions):
+class VersusCall(SampleCall, GradingOptions, VerdictOptions, TaskOptions):
     sources: Sources | None = None  # type: ignore[assignment]
     references: References | None = None
     variant: Mapping[str, object] = dataclasses.field(kw_only=True)

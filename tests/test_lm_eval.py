@@ -303,6 +303,37 @@ def test_stop_strings_count_in_a_thought_and_thought_end_is_lm_evals(tmp_path):
     assert after.estimate == pytest.approx(exact, abs=1e-5) != whole.estimate
 
 
+@pytest.mark.parametrize("variant", ["--chat", "--model={long} --num_fewshot=1"])
+def test_versus_gives_each_side_its_own_prompts(variant, cpsbs, folders, tmp_path):
+    write_task(tmp_path, "arc", ARC_EASY)
+    flags = f"--model={folders['short']}", "--lm_eval_task=arc", "--lm_eval_include=."
+    flags += ("--num_fewshot=2",)
+    changes = variant.format(**folders)
+    assert cpsbs("versus", *flags, f"--variant={changes}", "--output=gaps")[0] == 0
+    assert cpsbs("estimate", *flags, "--output=a")[0] == 0
+    assert cpsbs("estimate", *flags, *changes.split(), "--output=b")[0] == 0
+    pairs = zip(records(tmp_path / "a"), records(tmp_path / "b"), strict=True)
+    expected = [(a["id"], a["metric"], a["estimate"] - b["estimate"]) for a, b in pairs]
+    assert [(g["id"], g["metric"], g["difference"]) for g in records(tmp_path / "gaps")] == expected
+    assert any(difference for _, _, difference in expected)
+
+
+def test_versus_samples_a_task_and_knows_its_better_side(tmp_path):
+    toys = [Enumerable(depth=2, seed=seed) for seed in (0, 1)]
+    task = toy_task(tmp_path, 1) | {"variant": {"model": toys[1].model}, "max_new_tokens": 2}
+    task |= {"budget": 32}  # enough for every output
+    with pytest.raises(ValueError, match="leave budget out"):
+        cpsbs_jax.versus(toys[0].model, **task)
+    file = tmp_path / "toy.yaml"
+    file.write_text(file.read_text().replace('_is_better": true', '_is_better": false'))
+    (gap,) = cpsbs_jax.versus(
+        toys[0].model, **task, temperature=1, margin=0, on_these_inputs=True
+    ).comparisons
+    a, b = (toy.expected(lambda text: text.partition(" c")[0].endswith("a")) for toy in toys)
+    assert gap.interval[0] - 1e-6 <= a - b <= gap.interval[1] + 1e-6
+    assert gap.verdict == ("pass" if b < a else "fail")
+
+
 def generating(**settings):
     return GSM8K | {"generation_kwargs": GSM8K["generation_kwargs"] | settings}
 

@@ -62,15 +62,19 @@ def run(
     other_engine = _varied(engine, {n: changes[n] for n in changes.keys() & _OF_ENGINE})
     other_options = options.varied({n: changes[n] for n in changes.keys() - _OF_ENGINE})
 
-    # The file is read once, as it may be standard input.
-    files.required()
-    read = files.read(options.table, gold.references)
-    examples = examples_of(*read, options.table, engine.chat) or []
-    other_examples = examples_of(*read, other_options.table, other_engine.chat) or []
-    # This refuses a mistake before the models load.
-    EstimateRecorder(options.settled(budget=None), examples, None)
-    model = engine.model_for(files)
-    other_model = _second_model(model, engine, other_engine, files)
+    examples = other_examples = inputs = None
+    if other_options.has_task:
+        files.refuse_beside_a_task(gold.references)
+    else:
+        # The file is read once, as it may be standard input.
+        files.required()
+        inputs, read = files, files.read(options.table, gold.references)
+        examples = examples_of(*read, options.table, engine.chat) or []
+        other_examples = examples_of(*read, other_options.table, other_engine.chat) or []
+        # This refuses a mistake before the models load.
+        EstimateRecorder(options.settled(budget=None), examples, None)
+    model = engine.model_for(inputs)
+    other_model = _second_model(model, engine, other_engine, inputs)
 
     job = Versus(Entry(model, examples, options), Entry(other_model, other_examples, other_options))
     outcome = watch(job, data=files.input, references=gold.references)
@@ -102,7 +106,7 @@ def _varied(engine: EngineFlags, changes: dict[str, object]) -> EngineFlags:
 
 
 def _second_model(
-    model: Model, first: EngineFlags, second: EngineFlags, files: InputFlags
+    model: Model, first: EngineFlags, second: EngineFlags, files: InputFlags | None
 ) -> Model:
     """It shares the first one's weights, if they differ only in how they read their inputs."""
     changed = {name for name, value in second.values().items() if value != getattr(first, name)}

@@ -15,7 +15,7 @@ from cpsbs_jax.data.options import TableOptions
 from cpsbs_jax.engines.model import Model
 from cpsbs_jax.engines.options import Distribution
 from cpsbs_jax.integrations.lm_eval.decoding import decoding_of
-from cpsbs_jax.integrations.lm_eval.metrics import Grader, OfOptions, OfText
+from cpsbs_jax.integrations.lm_eval.metrics import Grader, Name, OfOptions, OfText
 from cpsbs_jax.integrations.lm_eval.options import in_use, task_options
 from cpsbs_jax.integrations.lm_eval.prompts import Prompts
 from cpsbs_jax.integrations.lm_eval.tasks import Document, Tasks
@@ -63,6 +63,8 @@ def borrow(model: Model, options: Composed) -> Borrowed:
     settled["metric"] = [(OfText if is_generated else OfOptions)(grader, name) for name in names]
     if "metric_range" not in given and all(name.is_a_chance for name in names):
         settled["metric_range"] = 0.0, 1.0
+    if "margin" in given:
+        settled["lower_is_better"] = _is_lower_better(names[0], documents[0], given)
     if prompts.cut:
         warnings.append(
             f"as in lm-eval, {counted(prompts.cut, 'prompt')} lost the first tokens, to fit the "
@@ -86,6 +88,16 @@ def _refuse_decoding(options: Composed) -> None:
             raise ValueError(
                 f"a multiple_choice task scores its options exactly, so leave {name} out"
             )
+
+
+def _is_lower_better(name: Name, document: Document, given: dict[str, object]) -> bool:
+    """For a verdict. The task says so for most metrics, and the user for any other."""
+    is_higher_better = document.task.higher_is_better().get(name.metric)
+    if is_higher_better and "lower_is_better" in given:
+        raise ValueError(
+            f"the task says that more of {name} is better, so leave lower_is_better out"
+        )
+    return is_higher_better is False or "lower_is_better" in given
 
 
 def _defaults_in_words(settled: dict[str, object], given: dict[str, object]) -> list[str]:

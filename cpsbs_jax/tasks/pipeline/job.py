@@ -16,7 +16,7 @@ from cpsbs_jax.integrations.lm_eval.borrowed import Borrowed, borrow
 from cpsbs_jax.records.kinds import Estimate, Sample
 from cpsbs_jax.records.notes import Notes
 from cpsbs_jax.records.saved import Saved
-from cpsbs_jax.records.store import stored_notes
+from cpsbs_jax.records.store import OutputOptions, stored_notes
 from cpsbs_jax.strategies.named import build_strategies
 from cpsbs_jax.strategies.options import DEFAULT_METHOD
 from cpsbs_jax.tasks.job import Job, model_as_begun, with_defaults_as_begun
@@ -56,7 +56,7 @@ class Evaluation(Job[Record]):
                 options, self.examples, self.saved.typical
             )
         else:
-            model, examples, options, self._task = prepared(model, examples, options)
+            model, examples, options, self._task = prepared(model, examples, options, self.output)
             self.options = options = _settled(options, model, examples)
             self._recorder = recorder_for(options, examples, None)
             self._prepare(System(model, options.distribution, options.resources), examples)
@@ -170,14 +170,14 @@ class Evaluation(Job[Record]):
 
 
 def prepared(
-    model: Model | None, examples: Sequence[Example] | None, options: Options
+    model: Model | None, examples: Sequence[Example] | None, options: Options, begun: OutputOptions
 ) -> tuple[Model, Sequence[Example], Options, Borrowed | None]:
     """What a job runs on. A task of lm-eval brings the examples, and settles some options."""
     if not options.has_task:
-        return model_as_begun(model, examples, options.output), examples or [], options, None
+        return model_as_begun(model, examples, begun), examples or [], options, None
     if examples is not None:
         raise ValueError("lm_eval_task has its own inputs, so give no sources and no references")
-    model = model_as_begun(model, [], options.output)
+    model = model_as_begun(model, [], begun)
     task = borrow(model, options)
     return model.for_examples(task.examples), task.examples, options.settled(**task.settled), task
 

@@ -60,10 +60,11 @@ def _cut_as(rule: str | None) -> str:
 class Contender:
     def __init__(self, entry: Entry, stream: Stream, first: "Contender | None" = None):
         """The second of two is given the `first`, whose questions a metric is to see."""
-        model, examples, options = entry
+        model, examples, options, self._task = entry
         self.system = System(model, options.distribution, options.resources)
         self.examples = self.system.read(examples or [])
-        self.warnings = self.system.warnings(self.examples)
+        of_task = self._task.warnings if self._task else []
+        self.warnings = of_task + self.system.warnings(self.examples)
         if first:
             pairs = zip(self.examples, first.examples, strict=True)
             self.examples = [dataclasses.replace(ours, text=its.text) for ours, its in pairs]
@@ -137,6 +138,8 @@ class Contender:
         return sampler.log_probs(examples, [list(output.tokens) for _, output in asked])
 
     def describe(self, notes: Notes) -> None:
+        if self._task:
+            self._task.describe(notes)
         notes.has_inputs(self.system.model, self.examples)
         notes.has_references(self.examples)
         notes.has_options(self.options, unused=self._unused)

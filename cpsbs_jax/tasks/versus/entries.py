@@ -9,6 +9,7 @@ from cpsbs_jax.data.examples import References, Sources, examples_of
 from cpsbs_jax.engines.input_format import InputFormatKeywords
 from cpsbs_jax.engines.loading import check_model, load
 from cpsbs_jax.engines.model import Model
+from cpsbs_jax.integrations.lm_eval.borrowed import Borrowed
 from cpsbs_jax.tasks.versus.options import VersusOptions
 
 _OF_LOAD = {*inspect.signature(load).parameters, *InputFormatKeywords.__annotations__}
@@ -18,6 +19,7 @@ class Entry(NamedTuple):
     model: Model
     examples: Sequence[Example] | None
     options: VersusOptions
+    task: Borrowed | None = None  # under `lm_eval_task`, once it has given the examples
 
 
 def entries(

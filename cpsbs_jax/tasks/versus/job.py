@@ -18,7 +18,8 @@ from cpsbs_jax.records.kinds import Comparison, Estimate, Gap
 from cpsbs_jax.records.notes import Notes
 from cpsbs_jax.records.store import OutputOptions
 from cpsbs_jax.tasks.differences import comparisons_of_gaps, names_of
-from cpsbs_jax.tasks.job import Job, model_as_begun
+from cpsbs_jax.tasks.job import Job
+from cpsbs_jax.tasks.pipeline.job import prepared
 from cpsbs_jax.tasks.versus import rounds, rows
 from cpsbs_jax.tasks.versus.contender import Contender
 from cpsbs_jax.tasks.versus.entries import Entry
@@ -38,7 +39,8 @@ class Versus(Job[Gap]):
         self.output, verdict = a.options.output, a.options.verdict
         self._visits_output = _beside(self.output) if verdict.margin is not None else self.output
         begun = self._visits_output if store.stored_notes(self._visits_output) else self.output
-        a, b = (e._replace(model=model_as_begun(e.model, e.examples, begun)) for e in (a, b))
+        a, b = (Entry(*prepared(e.model, e.examples, e.options, begun)) for e in (a, b))
+        a.options.refuse_needless(b.options)
         self._a = Contender(a, Stream.MAIN)
         _refuse_other_rows(a.examples or [], b.examples or [])
         self._b = Contender(b, Stream.VARIANT, self._a)
@@ -46,7 +48,7 @@ class Versus(Job[Gap]):
         self.options, self.system, self.examples = self._a.options, self._a.system, self._a.examples
         self.records_per_input = len(self._a.metrics.named)
         self._metric = next(iter(self._a.metrics.named))  # the one that decides
-        self._margin = verdict.margin_for(self._metric)
+        self._margin = a.options.verdict.margin_for(self._metric)
         can_grade = self._a.metrics.graders.can_grade
         self._counted = {e.line for e in self.examples if e.ids and can_grade(self._metric, e)}
         if self._margin and not self._counted:

@@ -64,10 +64,14 @@ class VersusOptions(EstimateOptions):
         replaced = {_REPLACES.get(name) for name, value in changes.items() if value is not None}
         given = {name: value for name, value in self.given.items() if name not in replaced}
         varied = self.of(overridden(given, changes))
+        self.refuse_needless(varied)
+        return varied
+
+    def refuse_needless(self, varied: Self) -> None:
+        """A task of lm-eval settles the temperature late, so the job asks again."""
         if self.distribution.is_greedy and varied.distribution.is_greedy:
             for name in {"budget", "k", "repeats", "method"} & self.given.keys():
                 raise ValueError(f"at temperature 0 there is one output, so leave {name} out")
-        return varied
 
 
 def overridden(given: Mapping[str, object], changes: Mapping[str, object]) -> dict[str, object]:
