@@ -123,7 +123,7 @@ def test_what_is_not_known_never_passes():
         Estimate(n, "pivotal", "ht", "exact_match", True, warnings=["no_texts"]) for n in (1, 2)
     ]
     (gap,) = cpsbs_jax.compare(run, late + run[2:])
-    assert gap.interval == pytest.approx([0, 2 / 400]) and gap.inputs == 400
+    assert gap.interval == pytest.approx([0, 2 / 400]) and (gap.inputs, gap.unknown) == (400, 2)
 
 
 def test_rows_of_one_plain_sample_still_have_an_interval_on_other_inputs():

@@ -13,6 +13,7 @@ from cpsbs_jax import Estimate
 from cpsbs_jax.records import words
 from cpsbs_jax.records.jsonl import to_line
 from tests.saved import sample_record, succeed, write_lines, write_run
+from tests.support import ROOT
 from tests.test_compare import save, versus_run, wrong_on
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -410,6 +411,13 @@ def test_the_page_says_what_is_cut_unsettled_or_unfinished(show):
     assert "not settled on 140 inputs" in whole_text(page)
 
 
+@pytest.mark.parametrize("edition", ["1-edition-2", "1-edition-3"])
+def test_a_comparison_of_an_earlier_release_makes_a_page(tmp_path, edition):
+    cpsbs_jax.report(ROOT / "tests/fixtures/formats" / edition / "comparison", tmp_path / "page")
+    data = data_of(tmp_path / "page")
+    assert "the same chance of a right answer" in data["headline"] and data["picture"]["lines"]
+
+
 LONG_NAMES = [f"SmolLM2_135M_Instruct_checkpoint_00{n}0000_int8" for n in range(4)]
 
 
@@ -436,7 +444,7 @@ def sides(element):
 @pytest.mark.slow
 def test_several_runs_are_ranked_and_drawn_against_the_margin(show, tmp_path):
     page = show(compared(tmp_path, 20, 80, 0, 24, margin=0.02))
-    assert page.locator(".headline").inner_text().startswith("Fail, for 1 of 3")
+    assert page.locator(".headline").inner_text().startswith(f'Fail: "{LONG_NAMES[1]}". ')
     assert page.locator(".verdict").all_inner_texts() == ["pass", "undecided", "fail"]
     margin = sides(page.locator(".beyond").first)[0]
     passed, undecided, failed = map(sides, page.locator("figure .interval").all())
@@ -450,14 +458,14 @@ def test_the_margin_is_on_the_other_side_where_lower_is_better(show):
     page = show(cpsbs_jax.compare(*(wrong_on(n, metric="wer") for n in (40, 0)), margin=0.02))
     margin, zero = sides(page.locator(".beyond").last)[1], sides(page.locator(".zero").last)[0]
     assert sides(page.locator(".interval").last)[1] < margin < zero
-    assert '← "b" is worse' in whole_text(page)
+    assert '←\xa0"b" is worse' in whole_text(page)
 
 
 @pytest.mark.slow
 def test_a_row_of_versus_opens_to_the_outputs_that_moved(show):
     page = show(versus_run([0, 0.05, 0, 0.5, 0], margin=0.02))
     assert page.locator(".headline").inner_text().startswith('Undecided: "new"')
-    assert "they tie on 3. The gap is clear on 1" in whole_text(page)
+    assert "they tie on 3. The gap is clear on 1 input" in whole_text(page)
     assert names(page) == ["4", "2", "1", "3", "5"]
     page.get_by_role("combobox").select_option(label="With a clear gap")
     page.locator("tr.input").click()

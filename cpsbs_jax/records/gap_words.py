@@ -134,21 +134,19 @@ def _ranked(gap: Comparison) -> str:
 
 def _of_several(firsts: Sequence[Comparison]) -> str:
     first = firsts[0]
-    opening = f"{len(firsts)} runs are set against {quoted(first)[0]}, by their {metric_of(first)}"
+    opening = f"{len(firsts)} runs are set against {quoted(first)[0]} by their {metric_of(first)}"
     if isinstance(first.difference, list):
         return f"{opening}."
     outcomes: dict[str, list[str]] = {}
-    for gap in firsts:
+    verdict = overall(firsts)
+    for gap in sorted(firsts, key=lambda gap: gap.verdict != verdict):
         outcomes.setdefault(outcome(gap), []).append(quoted(gap)[1])
     told = " ".join(f"{each.capitalize()}: {_some(names)}." for each, names in outcomes.items())
     is_cut = any(gap.a_unfinished_mass or gap.b_unfinished_mass for gap in firsts)
-    told += " The length limit cut some outputs." * is_cut
-    if not first.verdict:
-        return f"{opening}. {told}"
-    verdict = overall(firsts)
-    count = sum(gap.verdict == verdict for gap in firsts)
-    leading = f"{str(verdict).capitalize()}, for {count} of {len(firsts)}"
-    return f"{leading}. {opening}, with {_margin(first)}.{_assumed_side(first)} {told}"
+    cut = " The length limit cut some outputs." * is_cut
+    if not verdict:
+        return f"{opening}. {told}{cut}"
+    return f"{told} These {opening}, with {_margin(first)}.{_assumed_side(first)}{cut}"
 
 
 def outcome(gap: Comparison) -> str:

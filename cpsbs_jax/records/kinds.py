@@ -332,6 +332,7 @@ class Comparison:
     settings: list[dict[str, str]] = added(list)  # of a and b, in words
     higher: list[int] = added(list)  # on how many inputs a is higher, and on how many b is
     clearly_higher: list[int] = added(list)  # the same, where an input's interval excludes 0
+    unknown: int | None = added()  # on how many a side has no figure. On the others they tie
     rows: list[ComparedRow] = added(list)  # the inputs that clearly moved, and then the largest
 
 

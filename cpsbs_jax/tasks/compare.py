@@ -178,6 +178,7 @@ def _paired(a: Run, b: Run, ours: _Column, theirs: _Column) -> Paired:
         list(dict.fromkeys(code for side in records for r in side for code in r.warnings)),
         (cut[0], cut[1]),
         row,
+        ~np.any([list(map(is_unknown, side)) for side in records], axis=0),
     )
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from cpsbs_jax.estimators.intervals.bounds import Range
+from cpsbs_jax.estimators.intervals.error_bars import ROUNDING
 from cpsbs_jax.estimators.intervals.gaps import RISK, Gaps, MeanGap, Scale
 from cpsbs_jax.estimators.intervals.margin import UNDECIDED, Margin, remedy
 from cpsbs_jax.records import words
@@ -26,7 +27,9 @@ from cpsbs_jax.records.kinds import (
 from cpsbs_jax.records.terms import range_of, restored
 from cpsbs_jax.tasks.verdicts import VerdictOptions
 
-MOST_ROWS = 50
+# A comparison lists so many rows, or more if their gaps are clear.
+_ROWS_LISTED, _MOST_CLEAR_ROWS = 50, 300
+_TIE = 10 * ROUNDING
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Paired:
     warnings: list[str]
     cut_mass: tuple[float, float]  # the mean of a, and of b
     row: Callable[[int], ComparedRow]  # for the page, from its place among the N
+    is_known: np.ndarray | bool = True  # [N]: whether both sides have a figure
 
     @classmethod
     def of(cls, records: Sequence[Gap]) -> "Paired":
@@ -64,6 +68,12 @@ class Paired:
     @property
     def scale(self) -> Scale:
         return Scale.of(self.within, np.array([self.a, self.b]))
+
+    @property
+    def row_gaps(self) -> np.ndarray:
+        """[N]: 0 where only rounding sets a and b apart, and NaN where one is not known."""
+        gaps, size = self.gaps.estimate, np.maximum(np.abs(self.a), np.abs(self.b))
+        return np.where(self.is_known, np.where(np.abs(gaps) > _TIE * size, gaps, 0), np.nan)
 
     def means(self, risk: float = RISK, unreached: int = 0) -> list[MeanGap]:
         """One for each number of the metric's value."""
@@ -126,7 +136,7 @@ def comparisons(
     first = _described(records[0], notes, options)
     if metrics[0].a.ndim == 1:
         intervals = metrics[0].gaps.each_interval(metrics[0].scale)
-        first = with_rows(first, metrics[0].gaps.estimate, intervals, metrics[0].row, notes)
+        first = with_rows(first, metrics[0].row_gaps, intervals, metrics[0].row, notes)
     if margin := options.margin_for(first.metric):
         first = _with_verdict(first, metrics[0].means(risk, unreached), margin)
     return [first, *records[1:]]
@@ -182,11 +192,15 @@ def with_rows(
     row: Callable[[int], ComparedRow],
     notes: Sequence[RunNotes],
 ) -> Comparison:
-    """Adds the rows whose gaps [N] are clear by their intervals [N, 2], and then the largest."""
+    """Adds the rows whose gaps [N] are clear by their intervals [N, 2], and then the largest.
+
+    A gap that is not known is NaN.
+    """
     is_higher, is_lower = intervals[:, 0] > 0, intervals[:, 1] < 0
     order = np.lexsort((-np.abs(gaps), ~(is_higher | is_lower)))
+    listed = np.clip((is_higher | is_lower).sum(), _ROWS_LISTED, _MOST_CLEAR_ROWS)
     rows, is_audio = [], any("audio_folder" in of_run for of_run in notes)
-    for place in order[gaps[order] != 0][:MOST_ROWS]:
+    for place in order[np.abs(gaps[order]) > 0][:listed]:
         rows.append(_without_folders(row(place), is_audio))
         rows[-1]["difference"] = float(gaps[place])
         rows[-1]["difference_interval"] = as_pair(intervals[place])
@@ -194,6 +208,7 @@ def with_rows(
         first,
         rows=rows,
         higher=[int((gaps > 0).sum()), int((gaps < 0).sum())],
+        unknown=int(np.isnan(gaps).sum()) or None,
         clearly_higher=[int(is_higher.sum()), int(is_lower.sum())],
     )
 

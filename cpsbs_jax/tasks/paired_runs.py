@@ -15,6 +15,7 @@ from cpsbs_jax.records.run_in_words import settings_in_force
 Graded: TypeAlias = Estimate | Answers | Decision
 
 _NOT_GRADED = ("entropy", "length", "kl", "probability")  # no grader reads a text for these
+_BY_OVERLAP = ("bleu", "chrf", "wer", "pooled_wer")  # these have no normal form
 _DIGEST_SHOWN = 8
 
 
@@ -119,12 +120,15 @@ def _graders(run: Run, metrics: Collection[str]) -> dict[str, str]:
     if not metrics:
         return {}
     settings = settings_in_force(run.notes)
-    names = ["extract", "same_answer", *(["normalize"] if "normalize" in settings else [])]
+    names = ["extract"]
+    if "normalize" in settings and any(metric not in _BY_OVERLAP for metric in metrics):
+        names += ["normalize", "same_answer"]
     names += ["tokenize"] if "bleu" in metrics and "tokenize" in settings else []
     graders = {name: _in_words(name, settings.get(name), settings) for name in names}
     graders["cut"] = "--cut=wrong" if settings.get("cut") == "wrong" else "no --cut=wrong"
     users = [name for name in listed(settings.get("metric")) if not words.is_ours(name)]
-    if run.judged_by in users or any(metric in users for metric in metrics):
+    is_compared = run.judged_by in users or any(metric in users for metric in metrics)
+    if is_compared and "metric_sha256" in settings:
         graders["metric"] = _in_words("metric", ",".join(sorted(users)), settings)
     return graders
 

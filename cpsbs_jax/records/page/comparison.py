@@ -51,7 +51,7 @@ def of_comparisons(comparisons: Sequence[Comparison]) -> Data:
         "settings": _departures(firsts) if is_several else _side_by_side(first),
         "warnings": [*map(warning_text, codes), *_cuts(firsts)],
         "table": rows.table("row", labelled),
-        "tableTitle": f"Where the {metric_of(first)} differs most",
+        "tableTitle": f"The {counted(len(labelled), 'row')} that moved most in {metric_of(first)}",
         "tableNotes": _counts(first, is_several),
     }
 
@@ -109,14 +109,18 @@ def _picture(ranked: Sequence[Comparison]) -> Data | None:
     sign = gap_words.better_sign(first)
     reading = "If an interval crosses 0, the gap may be noise."
     if first.verdict:
-        reading = "An interval passes if it is clear of the shaded part, and fails if all in it."
+        reading = "An interval passes if it misses the shaded part, and fails if it lies in it."
     left, right = ("better", "worse")[::sign] if sign else ("higher", "lower")
     run = b if len(ranked) == 1 else "the run"
     return {
         "caption": f"The {metric_of(first)} of {a} minus that of {b}{kind}. {reading}",
         "lines": lines,
         "margin": None if first.margin is None else _margin(first.margin, sign or 1),
-        "sides": [f"← {run} is {left}", "0", f"{run} is {right} →"],
+        "sides": [
+            f"←\N{NO-BREAK SPACE}{run} is {left}",
+            "0",
+            f"{run} is {right}\N{NO-BREAK SPACE}→",
+        ],
     }
 
 
@@ -218,11 +222,12 @@ def _counts(gap: Comparison, is_several: bool) -> list[str]:
     (a, b), (up, down) = quoted(gap), gap.higher
     sentences = [
         f"Of the {counted(gap.inputs, 'input')}, {a} is higher on {up:,} and {b} on {down:,}, "
-        f"and they tie on {gap.inputs - up - down:,}."
+        f"and they tie on {gap.inputs - (gap.unknown or 0) - up - down:,}."
     ]
-    if any(gap.clearly_higher):
-        up, down = gap.clearly_higher
-        sentences += [f"The gap is clear on {up + down:,}: {up:,} for {a}, {down:,} for {b}.", luck]
+    if gap.unknown:
+        sentences.append(f"The gap is not known on {gap.unknown:,}.")
+    if clear := sum(gap.clearly_higher):
+        sentences += [f"The gap is clear on {counted(clear, 'input')}.", luck]
     return sentences
 
 
