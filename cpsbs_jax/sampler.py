@@ -1,7 +1,10 @@
 """A sampler to keep, and to call from a loop of your own."""
 
+import dataclasses
+import hashlib
 import warnings
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,6 +16,9 @@ from cpsbs_jax.engines.system import System
 from cpsbs_jax.records.kinds import Sample
 from cpsbs_jax.records.results import Results
 from cpsbs_jax.tasks.sample import Drawer, DrawOptions
+
+_LINES = 2**31  # a run's key takes its line as an int32
+_OnLine = TypeVar("_OnLine", Example, Sample)
 
 
 class Sampler:
@@ -38,7 +44,7 @@ class Sampler:
         self._drawers: dict[bool, Drawer] = {}
         self._calls = 0
 
-    def draw(self, sources: Sources) -> Results[Sample]:
+    def draw(self, sources: Sources, names: Sequence[str] | None = None) -> Results[Sample]:
         """One run for each source, such that Σ weight·f(y) estimates E[f(y)].
 
         Each call is independent of those before it. Call number n, from 0, gives what `sample`
@@ -46,16 +52,20 @@ class Sampler:
 
         Args:
             sources: As for `sample`.
+            names: One for each source. A run is then fixed by the seed and its name, in whatever
+                call and place it comes, and runs with different names are independent.
         """
         drawer, examples = self._ready_for(sources)
         for message in drawer.sampler.system.warnings(examples):
             warnings.warn(message, stacklevel=2)
-        drawer.sampler.grow_to(examples)
-        runs, samples = range(self._calls, self._calls + 1), Results[Sample]()
-        for window in drawer.sampler.windows(examples, skip=0):
-            samples += [sample for (sample,) in drawer.samples(window, runs)]
-        self._calls += 1
-        return samples
+        if names is None:
+            samples = _drawn(drawer, examples, self._calls)
+            self._calls += 1
+            return Results(samples)
+        if len(names) != len(examples):
+            raise ValueError(f"expected {len(examples)} names, one for each source")
+        named = _drawn(drawer, _on_lines(examples, _lines_for(names)), repeat=0)
+        return Results(_on_lines(named, [example.line for example in examples]))
 
     def log_prob(self, sources: Sources, outputs: Sequence[Sequence[int]]) -> np.ndarray:
         """log p [n] that a plain sample is exactly y under these options; −inf if it cannot be.
@@ -88,3 +98,25 @@ class Sampler:
         if any(example.ids for example in examples):  # blank ones do not show what is to come
             self._drawers[model.chat] = drawer
         return drawer, examples
+
+
+def _drawn(drawer: Drawer, examples: Sequence[Example], repeat: int) -> list[Sample]:
+    drawer.sampler.grow_to(examples)
+    windows, runs = drawer.sampler.windows(examples, skip=0), range(repeat, repeat + 1)
+    return [sample for window in windows for (sample,) in drawer.samples(window, runs)]
+
+
+def _lines_for(names: Sequence[str]) -> list[int]:
+    """The line that gives each name its key. Results come back by line, so no two are equal."""
+    lines: dict[int, None] = {}
+    for name in names:
+        digest = hashlib.sha256(name.encode(errors="surrogatepass")).digest()
+        line = int.from_bytes(digest) % _LINES
+        while line in lines:
+            line = (line + 1) % _LINES
+        lines[line] = None
+    return list(lines)
+
+
+def _on_lines(items: Sequence[_OnLine], lines: Sequence[int]) -> list[_OnLine]:
+    return [dataclasses.replace(item, line=line) for item, line in zip(items, lines, strict=True)]

@@ -39,6 +39,15 @@ def test_a_seed_repeats_the_series_that_sample_gives(tiny_model):
     assert tokens[0] == tokens[1] and [s.repeat for s in series] == [0, 1, 1, 1]
 
 
+def test_a_name_fixes_a_run_in_any_call_and_place():
+    sampler, names = cpsbs_jax.Sampler(TOY.model, k=1, max_new_tokens=3), list(map(str, range(200)))
+    runs, reversed_runs = (sampler.draw([[1]] * 200, each) for each in (names, names[::-1]))
+    drawn = [tuple(run.hypotheses[0].tokens) for run in runs]
+    assert drawn == [tuple(run.hypotheses[0].tokens) for run in reversed(reversed_runs)]
+    assert chi_square_p(drawn, TOY.outputs()) > LEVEL
+    assert [run.line for run in sampler.draw([[1], [2]], ["same", "same"])] == [1, 2]
+
+
 def every_sequence(longest=3):
     return [list(y) for n in range(longest + 2) for y in itertools.product(range(4), repeat=n)]
 

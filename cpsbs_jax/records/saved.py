@@ -7,7 +7,6 @@ import pickle
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -18,9 +17,10 @@ from cpsbs_jax.data.options import TableOptions
 from cpsbs_jax.data.pairing import first_mismatch
 from cpsbs_jax.engines.outputs import Outputs, table_of
 from cpsbs_jax.estimators.weighted import weights_are_uneven
-from cpsbs_jax.records import plain_samples
+from cpsbs_jax.records import paths, plain_samples
 from cpsbs_jax.records.jsonl import Stored, digest_line, each_record, notes_of, refuse_unfinished
 from cpsbs_jax.records.kinds import Hypothesis, Sample
+from cpsbs_jax.records.logs.reading import read_log
 from cpsbs_jax.strategies import Trunks
 from cpsbs_jax.strategies.named import METHODS
 from cpsbs_jax.strategies.options import SERVER_METHOD
@@ -32,7 +32,10 @@ from cpsbs_jax.types import Beams, ErrorBars, Strategy
 class SavedOptions(Checked):
     title = "The input"
     samples: Stored[Sample] | None = option(
-        None, str, "In place of a model: a file from `cpsbs sample`, or JSON Lines with texts."
+        None,
+        str,
+        "In place of a model: a file from `cpsbs sample`, JSON Lines with texts, "
+        "or a log of lm-eval or Inspect.",
     )
 
 
@@ -41,8 +44,14 @@ class Saved:
 
     def __init__(self, stored: Stored[Sample], encoding: str = "utf-8"):
         self.name = os.fspath(stored) if isinstance(stored, str | os.PathLike) else None
+        log = read_log(stored, encoding, with_texts=True)
+        stored = log.samples() if log else stored
+        self._log_table = log.table() if log else None  # its rows, with their gold answers
+        # All that is read, so that no output is written over it.
+        self.files = paths.with_notes(self.name) if self.name else []
+        self.files += map(str, log.files if log else ())
         refuse_unfinished(stored)
-        self.notes = notes_of(stored)
+        self.notes = log.notes if log else notes_of(stored)
         self.warnings: list[str] = []
         self.table: Sequence[Example] | None = None
         self._packed: list[bytes] = []
@@ -86,6 +95,8 @@ class Saved:
 
     def pair_with(self, table: Sequence[Example] | None, options: TableOptions) -> None:
         """`table` has an example for each input of the run that sampled, up to any `limit`."""
+        if table is None and self._log_table:
+            table = self._log_table[: options.limit]
         self.table = table
         if options.limit is not None:
             self._keep_first(options.limit, table or ())
@@ -94,25 +105,32 @@ class Saved:
             return
         if any(row.form for row in table):
             raise ValueError("a row's constraint is for sampling, so it does nothing with samples")
-        if self.typical.method == plain_samples.METHOD:
+        if self._is_from_elsewhere:
             self._line_up(table)
         if len(table) < (last := self.examples[-1].line):
             raise ValueError(f"the samples have line {last}, and there are {len(table)} references")
         rows = [table[each.line - 1] for each in self.examples]
         _check_same_inputs(self.examples, rows)
+        if self._log_table:  # its ids are often only its rows' numbers, which any table has
+            _check_same_texts(self.examples, rows)
         self.examples = list(map(_paired, self.examples, rows))
+
+    @property
+    def _is_from_elsewhere(self) -> bool:
+        """Whether another tool drew them, so that their lines need not be those of our table."""
+        return bool(self._log_table) or self.typical.method == plain_samples.METHOD
 
     def _keep_first(self, limit: int, table: Sequence[Example]) -> None:
         """Plain samples that have ids may stand in another order than their rows."""
         has_ids = table and all(each.id is not None for each in (*table, *self.examples))
-        if has_ids and self.examples and self.typical.method == plain_samples.METHOD:
+        if has_ids and self.examples and self._is_from_elsewhere:
             ids = {str(row.id) for row in table}
             self.examples = [each for each in self.examples if str(each.id) in ids]
         else:
             self.examples = [each for each in self.examples if each.line <= limit]
 
     def _line_up(self, table: Sequence[Example]) -> None:
-        """Plain samples go with the rows by id if both have ids, and otherwise by their order."""
+        """Another tool's samples go with the rows by id if both have ids, or else in order."""
         if len(table) != len(self.examples):
             counts = f"{len(self.examples)} lines of samples, and {len(table)} inputs"
             raise ValueError(f"there are {counts}; give each input one line with all its texts")
@@ -124,7 +142,8 @@ class Saved:
         for row in (row for row in table if str(row.id) not in line_of):
             raise ValueError(f"row {row.line} has the id {row.id}, and no samples have it")
         self._places = {row.line: self._places[line_of[str(row.id)]] for row in table}
-        self.examples = [Example(row.line, id=row.id) for row in table]
+        by_id = {str(each.id): each for each in self.examples}
+        self.examples = [dataclasses.replace(by_id[str(row.id)], line=row.line) for row in table]
 
     @property
     def lacks_texts(self) -> bool:
@@ -146,7 +165,7 @@ class Saved:
         """A cut output counts as `cut` says, or else as the run that sampled it said."""
         for example in self.examples[skip:]:
             samples = self.of(example)
-            yield example, None if _is_blank(samples) else _outputs_of(samples, cut)
+            yield example, None if _is_blank(samples) else outputs_of(samples, cut)
 
 
 def strategy_of(sample: Sample) -> Strategy:
@@ -172,11 +191,15 @@ def _check_same_inputs(sampled: list[Example], rows: list[Example]) -> None:
         return
     if all(row.row and row.prompt is None for row in rows):
         raise ValueError("give input_field or template, so that the rows can be told from others")
+    _check_same_texts(sampled, rows)
+
+
+def _check_same_texts(sampled: list[Example], rows: list[Example]) -> None:
     if not any(row.text for row in rows):
         return
     place = first_mismatch([saved.text for saved in sampled], [row.text for row in rows])
     if place is not None:
-        saved, row = pairs[place]
+        saved, row = sampled[place], rows[place]
         raise ValueError(
             f"row {row.line} asks {row.text[-60:]!r}, and its samples are for "
             f"{saved.text[-60:]!r}; give the inputs that were sampled, in their order"
@@ -210,7 +233,7 @@ def _check_one_run(samples: list[Sample], method: str) -> None:
         raise ValueError(f"line {line} has one run twice; repeats must be independent")
 
 
-def _outputs_of(samples: Sequence[Sample], cut: str | None) -> Outputs:
+def outputs_of(samples: Sequence[Sample], cut: str | None) -> Outputs:
     """One line's saved runs, as an engine would give them."""
     drawn = [hypothesis for sample in samples for hypothesis in sample.hypotheses]
     if any(h.log_weight is None for h in drawn):
@@ -218,7 +241,7 @@ def _outputs_of(samples: Sequence[Sample], cut: str | None) -> Outputs:
     counts = np.array([len(sample.hypotheses) for sample in samples])
     valid = np.arange(max(counts.max(), 1)) < counts[:, None]
     table = functools.partial(table_of, valid)
-    fields: dict[str, Any] = dict.fromkeys(Beams._fields)
+    fields: dict = dict.fromkeys(Beams._fields)
     fields |= {
         "length": table([len(h.tokens) for h in drawn], 0),
         "log_prob": table([h.log_prob for h in drawn], -np.inf),
@@ -231,7 +254,7 @@ def _outputs_of(samples: Sequence[Sample], cut: str | None) -> Outputs:
     log_weights = np.column_stack([fields["log_weight"], log_lost])
     is_unusable = drawn and not samples[0].constraint and weights_are_uneven(log_weights)
     rules = (run.cut_rule for run in samples if not all(h.finished for h in run.hypotheses))
-    return Outputs(
+    outputs = Outputs(
         Beams(**fields),
         tokens=[tuple(h.tokens) for h in drawn],
         texts=[h.text for h in drawn],
@@ -239,6 +262,8 @@ def _outputs_of(samples: Sequence[Sample], cut: str | None) -> Outputs:
         error_bars=ErrorBars.ONLY_BOUNDS if is_unusable else strategy_of(samples[0]).error_bars,
         cut_rule=cut or next(rules, "text"),
     )
+    is_greedy = samples[0].method == plain_samples.METHOD and drawn and drawn[0].log_prob == 0
+    return outputs.as_certain() if is_greedy else outputs
 
 
 def _report_of(
