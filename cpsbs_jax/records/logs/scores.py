@@ -91,7 +91,7 @@ def of_epochs(epochs: Sequence[Estimate]) -> Estimate:
         bounds=as_pair(np.mean(bounds, axis=0)),
         variance=as_figure(np.mean([term.variance for term in terms]) / len(terms)),
         bracket=as_figure(np.mean([term.bracket for term in terms], axis=0)),
-        bias=float(np.mean([term.bias for term in terms])) or None,
+        bias=as_figure(sum(term.bias for term in terms) / len(terms)) or None,
         unfinished=sum(epoch.unfinished for epoch in epochs),
         unfinished_mass=float(np.mean([epoch.unfinished_mass or 0 for epoch in epochs])) or None,
     )
