@@ -78,7 +78,9 @@ class LmEvalLog(Log):
         filters |= {metric.partition(",")[2] for metric in self._reported(name) if "," in metric}
         whole = sum(document.filters == filters for document in documents)
         counts = self._results.get("n-samples", {}).get(name or "", {})
-        expected = max(counts.get("effective", 1), len(documents))
+        expected = max(counts.get("effective", 0), len(documents))
+        if not documents:
+            raise ValueError(f"{file} is cut off: it is empty")
         if whole < expected:
             raise ValueError(f"{file} is cut off: {whole} of its {expected} rows are whole")
         return _Task(name, documents)
@@ -92,7 +94,7 @@ class LmEvalLog(Log):
         for metric, values in (item for column in columns for item in column.items()):
             by_metric.setdefault(metric, []).extend(values)
         if not by_metric:
-            raise ValueError(f"{self.path} has no metric that is a mean of rows")
+            raise ValueError("; ".join([f"{self.path} has no scores to compare", *self.warnings]))
         self._note_other_means(by_metric)
         ranges = {metric: scores.range_of_scores(values) for metric, values in by_metric.items()}
         for task, column in zip(self._tasks, columns, strict=True):
@@ -107,15 +109,23 @@ class LmEvalLog(Log):
         """Each row's score, for the metrics whose figure is the mean of those."""
         columns = {}
         for metric in dict.fromkeys(name for each in task.documents for name in each.scores):
-            given = (document.scores.get(metric) for document in task.documents)
-            values = [float(v) for v in given if isinstance(v, int | float) and math.isfinite(v)]
-            is_mean = len(values) == len(task.documents) and metric.split(",")[0] != _NO_MEAN
-            if is_mean and isinstance(reported := self._reported(task.name).get(metric), float):
+            given = {document.row.id: document.scores.get(metric) for document in task.documents}
+            numbers = {
+                doc_id: float(value)
+                for doc_id, value in given.items()
+                if isinstance(value, int | float) and math.isfinite(value)
+            }
+            values, reported = list(numbers.values()), self._reported(task.name).get(metric)
+            is_mean = metric.split(",")[0] != _NO_MEAN
+            if is_mean and values and isinstance(reported, float):
                 is_mean = scores.is_their_mean(values, reported)
-            if is_mean:
+            if values and len(values) < len(given):
+                lacking = next(doc_id for doc_id in given if doc_id not in numbers)
+                self.warnings.append(f"{metric} has no number at id {lacking}, so it is left out")
+            elif values and is_mean:
                 columns[metric] = values
             else:
-                self.warnings.append(f"lm-eval's {metric} is not a mean of rows, so it is left out")
+                self.warnings.append(f"{metric} is not a mean of rows' numbers, so it is left out")
         return columns
 
     def _note_other_means(self, by_metric: dict[str, list[float]]) -> None:
