@@ -12,6 +12,7 @@ from benchmarks import (
     decoding,
     efficiency,
     h100,
+    inspect_path,
     lengths,
     memory,
     page,
@@ -53,6 +54,7 @@ BENCHMARKS = {
     "versus_verdict": versus.verdict,
     "page": page.run,
     "agreement": agreement.run,
+    "inspect_path": inspect_path.run,
 }
 
 

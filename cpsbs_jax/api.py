@@ -160,6 +160,7 @@ def compare(
     b: Stored[Graded],
     *more: Stored[Graded],
     metric: str | None = None,
+    cluster_field: str | None = None,
     margin: float | None = None,
     on_these_inputs: bool = False,
     lower_is_better: bool = False,
@@ -171,9 +172,11 @@ def compare(
 
     Args:
         a: The records of `estimate`, of `answers`, or of `mbr` with references; or their file.
+            Or the path of a log of lm-eval or Inspect.
         b: The same for another model or prompt. Inputs pair up by id, or else by line.
         *more: Further runs, each of which is set against a. The intervals then hold all at once.
         metric: The one that comes first, and so decides.
+        cluster_field: For logs: rows are one draw if they agree in this field of their documents.
         margin: With it, each run's first record has a `verdict`: "pass" if it is worse than a by
             less than this, "fail" if by more, and "undecided" if the interval allows both.
         on_these_inputs: The verdict goes by `interval`, and not by `interval_over_inputs`.
@@ -193,6 +196,7 @@ def compare(
     """
     given = {
         "metric": metric,
+        "cluster_field": cluster_field,
         "margin": margin,
         "on_these_inputs": on_these_inputs,
         "lower_is_better": lower_is_better,

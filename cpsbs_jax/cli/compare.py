@@ -15,7 +15,11 @@ from cpsbs_jax.tasks.verdicts import exit_status
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunFlags(Checked):
     title = "The input"
-    a: str | None = option(None, str, "A file from `cpsbs estimate`, `answers` or `mbr`.")
+    a: str | None = option(
+        None,
+        str,
+        "A file from `cpsbs estimate`, `answers` or `mbr`, or a log of lm-eval or Inspect.",
+    )
     b: Sequence[str] = option(
         (),
         tuple,

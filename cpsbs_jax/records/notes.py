@@ -155,8 +155,7 @@ class Notes:
     def has_saved(self, saved: Saved | None, role: str = "samples", by_line: bool = False) -> None:
         self.settings[f"{role}_sha256"] = saved.digest(by_line) if saved else storage.digest([])
         self.saved = self.saved or saved
-        if saved and saved.name:
-            self.files += paths.with_notes(saved.name)
+        self.files += saved.files if saved else []
 
     def has_signatures(self, metrics: list, tokenize: str, examples: Sequence[Example]) -> None:
         """sacrebleu's account of its settings."""

@@ -39,6 +39,9 @@ MOST_RUNS = 100
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ReadingOptions(FileOptions):
     metric: str | None = option(None, str, "The metric that comes first, and so decides.")
+    cluster_field: str | None = option(
+        None, str, "For logs: rows are one draw if they agree in this field of their documents."
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,14 +74,19 @@ def compare(
     if len(stored) > MOST_RUNS:
         raise ValueError(f"compare takes at most {MOST_RUNS} runs; got {len(stored)}")
     files = [each for each in stored if isinstance(each, str | os.PathLike)]
+    letters, reading = names_of((), [{}] * len(stored)), options.reading
+    named = zip(letters, stored, strict=True)
+    runs = [Run(*each, reading.encoding, reading.cluster_field) for each in named]
+    logs = [run.log for run in runs if run.log]
+    files += [file for log in logs for file in log.files]
     paths.check_outputs([options.output.output], paths.with_notes(*files))
-    letters = names_of((), [{}] * len(stored))
-    runs = [Run(*each, options.reading.encoding) for each in zip(letters, stored, strict=True)]
+    if reading.cluster_field and not logs:
+        raise ValueError("--cluster_field is for other tools' logs; our records have their cluster")
     by_id, names = all(run.by_id for run in runs), names_of(stored, [run.notes for run in runs])
     for run in runs:
         run.by_id = by_id
     a, *others = runs
-    notes: list[str] = []
+    notes = [note for log in logs for note in log.warnings]
     records: list[Comparison] = []
     ours, first, risk = _columns(a, notes), options.reading.metric, RISK / len(others)
     for b, name in zip(others, names[1:], strict=True):

@@ -10,6 +10,7 @@ from cpsbs_jax.records import words
 from cpsbs_jax.records.by_input import notes_part
 from cpsbs_jax.records.jsonl import Stored, each_record, notes_of, refuse_unfinished
 from cpsbs_jax.records.kinds import Answers, Decision, Estimate
+from cpsbs_jax.records.logs.reading import check_same_rows, read_log
 from cpsbs_jax.records.run_in_words import settings_in_force
 
 Graded: TypeAlias = Estimate | Answers | Decision
@@ -22,9 +23,11 @@ _DIGEST_SHOWN = 8
 class Run:
     """One of the runs. An input is "line N", or "id X" if `by_id`."""
 
-    def __init__(self, name: str, stored: Stored[Graded], encoding: str):
+    def __init__(self, name: str, stored: Stored[Graded], encoding: str, cluster_field: str | None):
+        self.log = read_log(stored, encoding)
+        stored = self.log.records(cluster_field) if self.log else stored
         refuse_unfinished(stored)
-        self.name, self.notes = name, notes_of(stored)
+        self.name, self.notes = name, self.log.notes if self.log else notes_of(stored)
         self.records: list[Graded] = list(each_record(stored, encoding))
         if not self.records or not all(isinstance(r, Graded) and r.line for r in self.records):
             raise ValueError(f"{name} must hold the records of `estimate`, `answers` or `mbr`")
@@ -59,9 +62,11 @@ class Run:
 
 def paired_inputs(a: Run, b: Run) -> list[tuple[Graded, Graded]]:
     """The first record of each input, on both sides."""
+    if a.log and b.log:
+        check_same_rows(a.log, b.log, (a.name, b.name))
     ours, theirs = a.inputs(), b.inputs()
-    # The same option is a letter in one run and a text in another.
-    has_same_golds = a.is_by_letter == b.is_by_letter
+    # The same option is a letter in one run and a text in another. Logs were checked above.
+    has_same_golds = a.is_by_letter == b.is_by_letter and not (a.log and b.log)
     for name in ours | theirs:
         if name not in ours or name not in theirs:
             has, lacks = (a, b) if name in ours else (b, a)
@@ -70,7 +75,8 @@ def paired_inputs(a: Run, b: Run) -> list[tuple[Graded, Graded]]:
         if has_same_golds and all(golds) and golds[0] != golds[1]:
             raise unpaired(a, b, f"their gold answers differ at {name}")
     pairs = [(ours[name], theirs[name]) for name in ours]
-    if not a.by_id:
+    # A log's ids are often only its rows' numbers, which another table has too.
+    if not a.by_id or (a.log is None) != (b.log is None):
         _check_same_inputs(a, b, pairs)
     return pairs
 
