@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax
 import tokenizers
@@ -44,8 +44,14 @@ class FlaxModel(Model):
     has_encoder: bool = False
     max_positions: int | None = None
     sharded_over: Devices | None = None
+    # The checkpoint's own arrays. `dataclasses.replace` hands them on, so new `params` show.
+    loaded_weights: tuple[jax.Array, ...] | None = dataclasses.field(default=None, repr=False)
 
     backend = "flax"
+
+    def __post_init__(self) -> None:
+        if self.checkpoint and self.loaded_weights is None:
+            object.__setattr__(self, "loaded_weights", tuple(jax.tree.leaves(self.params)))
 
     @functools.cached_property
     def network(self) -> Network:
@@ -83,9 +89,12 @@ class FlaxModel(Model):
 
     @property
     def fingerprint(self) -> str:
-        if self.checkpoint:
+        weights = jax.tree.leaves(self.params)
+        if not self.checkpoint:
+            return storage.digest_arrays(weights)
+        if list(map(id, weights)) == list(map(id, self.loaded_weights or ())):
             return self.checkpoint.fingerprint
-        return storage.digest_arrays(jax.tree.leaves(self.params))
+        return storage.digest([self.checkpoint.fingerprint, storage.digest_arrays(weights)])
 
     def check_positions(self, line: int, prompt: int, output: int) -> None:
         if self._start_ids:
@@ -151,7 +160,7 @@ def from_flax(
     )
 
 
-def _wrap(given: Any) -> Tokenizer:
+def _wrap(given: object) -> Tokenizer:
     if isinstance(given, tokenizers.Tokenizer):
         return Tokenizer(JsonPieces(json.loads(given.to_str())), {})
     if not isinstance(given, str | os.PathLike):

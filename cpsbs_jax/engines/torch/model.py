@@ -32,8 +32,13 @@ _MOST_SECONDS = 80
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class TorchModel(Model):
     network: Network
+    loaded_stamp: str | None = dataclasses.field(default=None, repr=False)  # of the checkpoint
 
     backend = "transformers"
+
+    def __post_init__(self) -> None:
+        if self.checkpoint and self.loaded_stamp is None:
+            object.__setattr__(self, "loaded_stamp", self.network.stamp())
 
     def __getattr__(self, name: str) -> object:
         hint = "; the functional layer needs the flax back end" * (name in ("decoder", "params"))
@@ -70,9 +75,12 @@ class TorchModel(Model):
 
     @property
     def fingerprint(self) -> str:
-        if self.checkpoint:
+        if self.checkpoint and self.network.stamp() == self.loaded_stamp:
             return self.checkpoint.whole_fingerprint
-        return storage.digest_arrays(p.detach().cpu().float() for p in self.module.parameters())
+        weights = storage.digest_arrays(p.detach().cpu().float() for p in self.module.parameters())
+        if not self.checkpoint:
+            return weights
+        return storage.digest([self.checkpoint.whole_fingerprint, weights])
 
     def input_files(self, inputs: Iterable[Encoded]) -> list[Path]:
         return [clip.path for clip in inputs if isinstance(clip, Clip)]

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cpsbs_jax.common import storage
 from cpsbs_jax.engines import memory
 from cpsbs_jax.engines.protocol import Encoded
 from cpsbs_jax.engines.torch.audio import Clip
@@ -18,6 +19,7 @@ from cpsbs_jax.engines.torch.prefixes import Arguments, Module
 
 # PyTorch and transformers, before any model.
 _TORCH_BYTES = 0.4 * memory.GB
+_STAMPED = 2**14  # values of each tensor
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,6 +40,17 @@ class Network:
     @property
     def reads_audio(self) -> bool:
         return self.extractor is not None
+
+    def stamp(self) -> str:
+        """What changes when the weights do, and is quick even for a large model.
+
+        PyTorch counts the edits of a tensor. Those through `.data` show in a sample of its values.
+        """
+        weights = list(self.module.parameters())
+        edits = [0 if each.is_inference() else each._version for each in weights]
+        # An odd stride does not keep to a few columns.
+        values = (each.detach().flatten()[:: each.numel() // _STAMPED | 1] for each in weights)
+        return storage.digest([edits, storage.digest_arrays(v.cpu().float() for v in values)])
 
     def takes(self, argument: str) -> bool:
         return argument in inspect.signature(self.module.forward).parameters

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -38,9 +38,9 @@ def prepare(module: Module, inputs: Arguments, new_tokens: int) -> tuple[Tensor,
         return input_ids, arguments
 
     # A copy with a blank config, so that none of the checkpoint's settings applies.
-    own, plain = module.generation_config, copy.copy(module)
+    stated, plain = module.generation_config, copy.copy(module)
     names = "bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"
-    plain.generation_config = GenerationConfig(**{name: getattr(own, name) for name in names})
+    plain.generation_config = GenerationConfig(**{name: getattr(stated, name) for name in names})
     if plain.generation_config.pad_token_id is None:
         plain.generation_config.pad_token_id = 0
     if "decoder_input_ids" in inputs:
@@ -50,8 +50,8 @@ def prepare(module: Module, inputs: Arguments, new_tokens: int) -> tuple[Tensor,
     ]
     plain.generation_config.max_length = length + new_tokens
     # Some models, such as Whisper, wrap `generate` in a procedure of their own.
-    found: Any = GenerationMixin.generate(plain, custom_generate=stop_here, **inputs)
-    return found
+    prepared = GenerationMixin.generate(plain, custom_generate=stop_here, **inputs)
+    return cast(tuple[Tensor, Arguments], prepared)
 
 
 class Prefixes:
