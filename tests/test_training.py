@@ -4,8 +4,8 @@ import numpy as np
 import optax
 import pytest
 
-from cpsbs_jax import decode, training
-from cpsbs_jax.strategies import BeamSearch, Pivotal
+from cpsbs_jax import Target, decode, sequence_log_probs, training
+from cpsbs_jax.strategies import Ancestral, BeamSearch, Pivotal
 from experiments import exact, gradients
 from tests import toys
 from tests.support import assert_mean, first_is_fast
@@ -36,6 +36,74 @@ def test_a_baseline_from_the_same_set_is_biased():
     found = sampled_gradients(training.MinimumRisk(TOY, 0.8, "own_set_biased"), Pivotal(K))
     with pytest.raises(AssertionError):
         assert_mean(found[OFTEN], gradients.exact_gradient(TOY, PARAMS, 0.8)[OFTEN])
+
+
+@pytest.mark.parametrize("array", [np.asarray, jnp.asarray])
+def test_group_advantages(array):
+    def advantages(weights, rewards, **options):
+        with np.errstate(divide="ignore"):
+            log_weight = np.log(np.float32(weights))
+        return training.group_advantages(array(log_weight), array(np.float32(rewards)), **options)
+
+    rewards = np.random.default_rng(0).normal(size=(2, 3, 4))
+    plain = (rewards - rewards.mean(-1, keepdims=True)) / rewards.std(-1, keepdims=True)
+    np.testing.assert_allclose(advantages(np.full((2, 3, 4), 7), rewards), plain, atol=1e-5)
+    # The mean is 0.2 and the spread 0.4.
+    weights, rewards = [8, 2, 0], [0, 1, np.nan]
+    np.testing.assert_allclose(advantages(weights, rewards), [-1.2, 1.2, 0], rtol=1e-5)
+    np.testing.assert_allclose(
+        advantages(weights, rewards, scale=False), [-0.48, 0.48, 0], rtol=1e-5
+    )
+    assert not advantages(
+        [[0.3, 0.6, 0.1, 0], [0] * 4], [[0.1, 0.1, 0.1, 5], [1, 2, 3, np.inf]]
+    ).any()
+    np.testing.assert_allclose(advantages([1, 1e-12], [1e30, 0]), [2e-6, -2e-6], rtol=1e-4)
+    assert type(advantages(weights, rewards)) is type(array([0.0]))
+
+
+@pytest.mark.parametrize("kind", [training.Grpo, training.MinimumRisk])
+def test_with_every_output_in_the_group_the_gradient_with_its_kl_term_is_exact(kind):
+    start = TOY.enumerate(PARAMS[::-1], 0.8)
+    tokens, length = exact.padded(list(start), 3), np.array(list(map(len, start)))
+    reward, at_start = exact.matches(tokens), np.array(list(start.values()))
+    log_p = np.array(list(TOY.enumerate(PARAMS, 0.8).values()))
+    p = np.exp(log_p)
+    spread = np.sqrt(p @ (reward - p @ reward) ** 2) if kind is training.Grpo else 1
+
+    def objective(params):
+        """By the table alone. GRPO holds the spread still."""
+        table, row, total = jax.nn.log_softmax(params / 0.8), np.zeros(len(p), int), 0
+        for t in range(3):
+            total += jnp.where(t < length, table[row, tokens[:, t]], 0)
+            row = row * 4 + tokens[:, t] + 1
+        return jnp.exp(total) @ (0.3 * (total - at_start) - reward / spread)
+
+    def runs(values):
+        return np.broadcast_to(values, (1, 2, *values.shape))
+
+    parts = map(runs, (tokens, length, log_p, reward))
+    batch = training.Rollouts(INPUT, *parts, log_ratio=runs(log_p - at_start))
+    loss = kind(TOY, temperature=0.8, kl_weight=0.3)
+    value, gradient = jax.jit(jax.value_and_grad(loss))(PARAMS, batch)
+    np.testing.assert_allclose(gradient, jax.jit(jax.grad(objective))(PARAMS), atol=1e-5)
+    assert value == pytest.approx(p @ (0.3 * (log_p - at_start) - reward), abs=1e-5)
+
+
+def test_grpo_on_ancestral_samples_is_plain_grpo():
+    beams = jax.tree.map(lambda leaf: leaf[:20, None], toys.run(Ancestral(K), temperature=0.8))
+    reward = exact.matches(beams.tokens)
+    batch = training.Rollouts.of(jnp.zeros((20, 4)), beams, reward)
+    gap = reward - reward.mean(-1, keepdims=True)
+    advantage = gap / np.maximum(reward.std(-1, keepdims=True), 1e-6)
+
+    def plain(params):
+        rollouts = batch.inputs, beams.tokens[:, 0], beams.length[:, 0]
+        log_p = sequence_log_probs(TOY, params, *rollouts, Target(0.8))[0]
+        return -(advantage[:, 0] * log_p).mean()
+
+    ours, expected = jax.grad(training.Grpo(TOY))(PARAMS, batch), jax.grad(plain)(PARAMS)
+    np.testing.assert_allclose(ours, expected, atol=1e-6)
+    assert abs(expected).max() > 0.01
 
 
 def plain_margin_loss(log_probs, reference, k, margin):

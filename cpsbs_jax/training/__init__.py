@@ -1,4 +1,4 @@
-"""Losses that train a decoder for the search that it will meet, and the one step that they share.
+"""Losses that train a decoder, the one step that they share, and advantages for your own loop.
 
 A loss is a frozen dataclass, called as `loss(params, batch)`. It gives a mean over the batch.
 """
@@ -6,6 +6,7 @@ A loss is a frozen dataclass, called as `loss(params, batch)`. It gives a mean o
 from cpsbs_jax.training.actor_critic import ActorCritic
 from cpsbs_jax.training.batches import Pairs, Rollouts
 from cpsbs_jax.training.beam_margin import BeamMargin
+from cpsbs_jax.training.grpo import Grpo, group_advantages
 from cpsbs_jax.training.likelihood import Likelihood
 from cpsbs_jax.training.minimum_risk import MinimumRisk
 from cpsbs_jax.training.soft_beam import SoftBeam
@@ -14,10 +15,12 @@ from cpsbs_jax.training.step import train_step
 __all__ = [
     "ActorCritic",
     "BeamMargin",
+    "Grpo",
     "Likelihood",
     "MinimumRisk",
     "Pairs",
     "Rollouts",
     "SoftBeam",
+    "group_advantages",
     "train_step",
 ]

@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from cpsbs_jax.search.scoring import sequence_log_probs
 from cpsbs_jax.targets.target import Target
-from cpsbs_jax.types import Beams, PyTree
+from cpsbs_jax.types import Beams, Decoder, PyTree
 
 
 class Pairs(NamedTuple):
@@ -26,6 +27,7 @@ class Rollouts(NamedTuple):
     reward: Array  # [B, R, K]
     target: Target | None = None  # that they were drawn from, with numbers [B]
     context: Array | None = None  # [B, S], as for `decode`
+    log_ratio: Array | None = None  # [B, R, K]: log p(y) − log p_start(y), for a penalty on KL
 
     @classmethod
     def of(cls, inputs: PyTree, beams: Beams, reward: Array) -> "Rollouts":
@@ -43,3 +45,34 @@ class Rollouts(NamedTuple):
         """Of one input. What a loss was given wins over what the rollouts say."""
         target = given or self.target or Target()
         return target if temperature is None else target.replace(temperature=temperature)
+
+    def scores(
+        self, decoder: Decoder, params: PyTree, target: Target | None, temperature: float | None
+    ) -> Array:
+        """[B, R, K]: zero in value, with the gradient of log p(y)."""
+
+        def of_input(one: Rollouts) -> Array:
+            return one.log_probs(decoder, params, one.target_or(target, temperature))
+
+        log_prob = jax.vmap(of_input)(self)
+        # Rounding can put a sampled token just outside a truncation. It then has no gradient.
+        log_prob = jnp.where(jnp.isneginf(log_prob), 0, log_prob)
+        return log_prob - lax.stop_gradient(log_prob)
+
+    def log_probs(self, decoder: Decoder, params: PyTree, target: Target) -> Array:
+        """Of one input: log p(y) [R, K] under `target`."""
+        inputs, context = jax.tree.map(lambda leaf: leaf[None], (self.inputs, self.context))
+        tokens = self.tokens.reshape(1, -1, self.tokens.shape[-1])
+        length = self.length.reshape(1, -1)
+        log_probs, _ = sequence_log_probs(decoder, params, inputs, tokens, length, target, context)
+        return log_probs.reshape(self.length.shape)
+
+    def penalty(self, kl_weight: float) -> Array:
+        """kl_weight·log_ratio [B, R, K]. As a cost of each output, it has the gradient of KL."""
+        if not kl_weight:
+            return jnp.zeros(self.length.shape, jnp.float32)
+        if self.log_ratio is None:
+            raise ValueError("kl_weight needs rollouts with a log_ratio")
+        return kl_weight * jnp.where(
+            self.log_weight == -jnp.inf, 0, lax.stop_gradient(self.log_ratio)
+        )

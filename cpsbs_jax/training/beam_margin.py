@@ -1,7 +1,7 @@
 """Beam-search optimisation (Wiseman and Rush 2016), with log-probabilities as the scores."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ class _Search(NamedTuple):
     reference: Array  # [T]
     length: Array
     start: Array  # the first step since the last restart
-    found: _Violations
+    violations: _Violations
 
 
 class _RestartingBeam(Strategy):
@@ -46,26 +46,28 @@ class _RestartingBeam(Strategy):
         self, key: Array, state: _Search, hypotheses: Hypotheses, log_probs: Array
     ) -> tuple[Choice, _Search]:
         t, at = hypotheses.step, jnp.arange(state.reference.size)
-        own, last = state.reference[t], t + 1 == state.length
+        wanted, last = state.reference[t], t + 1 == state.length
         scores = flatten(hypotheses.log_prob, log_probs)
-        best, index = largest(scores.at[own].set(-jnp.inf), self.k)
+        best, index = largest(scores.at[wanted].set(-jnp.inf), self.k)
         # On the way the reference need only stay on the beam. At its end it must lead.
         place = jnp.where(last, 0, self.k - 1)
-        violated = (t < state.length) & (scores[own] < best[place] + self.margin)
+        violated = (t < state.length) & (scores[wanted] < best[place] + self.margin)
         parent, token = jnp.divmod(index[place], log_probs.shape[1])
         rival_length = hypotheses.length[parent] + ~hypotheses.finished[parent]
         latest = _Violations(
             hypotheses.tokens[parent].at[t].set(token), at < rival_length, at >= 0, at == t
         )
         span = violated & (at >= state.start) & (at <= t)
-        found = jax.tree.map(lambda new, old: jnp.where(span, new, old), latest, state.found)
+        violations = jax.tree.map(
+            lambda new, old: jnp.where(span, new, old), latest, state.violations
+        )
         others = jnp.where(violated, EMPTY, possible(best, index)[:-1])
-        kept = jnp.where(t + 1 >= state.length, EMPTY, jnp.concatenate([own[None], others]))
+        kept = jnp.where(t + 1 >= state.length, EMPTY, jnp.concatenate([wanted[None], others]))
         start = jnp.where(violated, t + 1, state.start)
-        return choose(kept, log_probs), state._replace(start=start, found=found)
+        return choose(kept, log_probs), state._replace(start=start, violations=violations)
 
     def report(self, state: _Search) -> Report:
-        return {"own": state.found._asdict()}
+        return {"own": state.violations._asdict()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,17 +92,23 @@ class BeamMargin:
             max_new_tokens=batch.tokens.shape[1],
             given=(batch.tokens[:, None], batch.length[:, None]),
         )
-        found = _Violations(**{name: value[:, 0] for name, value in beams.report["own"].items()})
-        losses = jax.vmap(self._one, (None, 0, 0, 0))(params, batch.inputs, batch.tokens, found)
+        violations = _Violations(
+            **{name: value[:, 0] for name, value in beams.report["own"].items()}
+        )
+        losses = jax.vmap(self._one, (None, 0, 0, 0))(
+            params, batch.inputs, batch.tokens, violations
+        )
         return jnp.where(beams.failed[:, 0], jnp.nan, losses).mean()
 
-    def _one(self, params: PyTree, inputs: PyTree, reference: Array, found: _Violations) -> Array:
+    def _one(
+        self, params: PyTree, inputs: PyTree, reference: Array, violations: _Violations
+    ) -> Array:
         """Steps through the reference and its rivals side by side. What they share cancels."""
         shared, *first = self.decoder.prefill(params, inputs, reference.size)
 
-        def step(both: Any, item: tuple[Array, Array, _Violations]) -> tuple[Any, Array]:
-            (caches, logits), (t, own, now) = both, item
-            tokens = jnp.stack([own, now.rival])
+        def step(both: PyTree, item: tuple[Array, Array, _Violations]) -> tuple[PyTree, Array]:
+            (caches, logits), (t, wanted, now) = both, item
+            tokens = jnp.stack([wanted, now.rival])
             log_probs = jax.nn.log_softmax(logits.astype(jnp.float32))[jnp.arange(2), tokens]
             gap = jnp.where(now.rival_goes_on, log_probs[1], 0) - log_probs[0]
             both = jax.vmap(self.decoder.step, (None, None, 0, 0, None))(
@@ -110,5 +118,5 @@ class BeamMargin:
             return jax.tree.map(lambda leaf: leaf[sides], both), jnp.where(now.covered, gap, 0)
 
         both = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), tuple(first))
-        gaps = lax.scan(step, both, (jnp.arange(reference.size), reference, found))[1]
-        return gaps.sum() + self.margin * found.violated.sum()
+        gaps = lax.scan(step, both, (jnp.arange(reference.size), reference, violations))[1]
+        return gaps.sum() + self.margin * violations.violated.sum()

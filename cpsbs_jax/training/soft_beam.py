@@ -1,21 +1,29 @@
 """Continuous beam search (Goyal et al. 2017): a beam search that can be differentiated."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from cpsbs_jax.training.batches import Pairs
-from cpsbs_jax.types import PyTree
+from cpsbs_jax.types import Decoder, PyTree
 
 # Stands for log 0, which a soft choice would multiply by 0.
 _NEVER = -1e4
 
 
+class TakesEmbeddings(Decoder, Protocol):
+    def embedding(self, params: PyTree) -> Array: ...
+
+    def step_embedded(
+        self, params: PyTree, shared: PyTree, cache: PyTree, embedded: Array, t: Array
+    ) -> tuple[PyTree, Array]: ...
+
+
 class _Beam(NamedTuple):
-    cache: Any  # [K, ...]
+    cache: PyTree  # [K, ...]
     logits: Array  # [K, V]
     score: Array  # [K]
     open: Array  # [K]: the share of the hypothesis that has not ended
@@ -33,7 +41,7 @@ class SoftBeam:
     `step_embedded(params, shared, cache, embedded, t)`, and a cache of floats.
     """
 
-    decoder: Any
+    decoder: TakesEmbeddings
     k: int = 4
     temperature: float = 1.0
 

@@ -31,8 +31,8 @@ def train_step(
         size = len(jax.tree.leaves(batch)[0])
 
         def add(total: PyTree, example: PyTree) -> tuple[PyTree, None]:
-            own = differentiate(params, jax.tree.map(lambda leaf: leaf[None], example))
-            return jax.tree.map(lambda old, new: old + new / size, total, own), None
+            part = differentiate(params, jax.tree.map(lambda leaf: leaf[None], example))
+            return jax.tree.map(lambda old, new: old + new / size, total, part), None
 
         nothing = jnp.float32(0), jax.tree.map(jnp.zeros_like, params)
         (value, gradient), _ = lax.scan(add, nothing, batch)
