@@ -25,6 +25,7 @@ WARM_RATE, RATE = 3e-3, 3e-4
 REWARDS = {"expected": "expected BLEU of a sample", "beam": "BLEU of beam search"}
 _COLOURS = {
     "likelihood": "#444444",
+    "grpo": "#2ca02c",
     "minimum_risk": "#0b7a75",
     "beam_margin": "#7b2d8b",
     "soft_beam": "#c98a00",
@@ -57,8 +58,11 @@ def job_of(
     soft_temperature: float = 1.0,
 ) -> Training:
     given = {"loss": loss, "learning_rate": rate, "batch_size": BATCH, "max_new_tokens": TOKENS}
-    given |= {"seed": seed, "critic_warmup": critic_warmup, "soft_temperature": soft_temperature}
-    options = TrainOptions.of(given)
+    of_loss: dict[str, Row] = {
+        "actor_critic": {"critic_warmup": critic_warmup},
+        "soft_beam": {"soft_temperature": soft_temperature},
+    }
+    options = TrainOptions.of(given | {"seed": seed} | of_loss.get(loss, {}))
     return Training(model, examples_of(*tiny.pairs(PAIRS, seed=0)) or [], options)
 
 

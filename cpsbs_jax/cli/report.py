@@ -10,7 +10,9 @@ from cpsbs_jax.records.page.html import report
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ReportFlags(FileOptions):
     title = "Other flags"
-    input: str | None = option(None, str, "A command's output; - is standard input.")
+    input: str | None = option(
+        None, str, "A command's output, or train's folder; - is standard input."
+    )
     output: str | None = option(None, str, "The HTML file, or -.")
     overwrite: bool = option(False, bool, "Replace an output that holds something else.")
 

@@ -1,79 +1,58 @@
-"""Fine-tunes a model for the search that it will meet, into a folder that --model loads."""
+"""Fine-tunes a model on a reward or on references, into a folder that --model loads."""
 
-import contextlib
 import dataclasses
-from collections.abc import Sequence
+from typing import cast
 
 from cpsbs_jax.cli import terminal
 from cpsbs_jax.cli.common import InputFlags, ModelFlags, ReferenceFlags
-from cpsbs_jax.common import storage
-from cpsbs_jax.common.checked import Checked, option
 from cpsbs_jax.models.checkpoint import Checkpoint
 from cpsbs_jax.models.stored import Unsupported
-from cpsbs_jax.records.words import cut_outputs
 from cpsbs_jax.tasks.train.folder import TrainFolder
-from cpsbs_jax.tasks.train.job import Entry, TrainingRun
+from cpsbs_jax.tasks.train.job import TrainingRun
+from cpsbs_jax.tasks.train.log import Entry
 from cpsbs_jax.tasks.train.options import TrainOptions
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class RunFlags(Checked):
-    title = "Checkpoints"
-    output: str | None = option(None, str, "A new folder for the model and its checkpoints.")
-    steps: int = option(100, int, "Updates in all.", 1)
-    checkpoint_every: int = option(50, int, "Steps between checkpoints.", 1)
-    eval_input: str | None = option(None, str, "Held-out sources, scored at each checkpoint.")
-    eval_references: Sequence[str] = option((), list, "Their reference files.")
-
-
 EXAMPLE = "cpsbs train --input=examples/demo.en --references=examples/demo.fr --output=tuned"
-COMMON = "input", "references", "model", "output", "metric", "steps", "learning_rate"
-FLAGS = InputFlags, ReferenceFlags, ModelFlags, RunFlags, TrainOptions
+COMMON = "input", "references", "model", "output", "loss", "metric", "steps", "learning_rate"
+FLAGS = InputFlags, ReferenceFlags, ModelFlags, TrainOptions
+# What the progress line shows of a step that samples.
+_SHOWN = {"reward": ".3g", "kl": ".2g", "entropy": ".3g", "cut": ".0%", "no_signal": ".0%"}
 
 
 def run(
-    files: InputFlags,
-    gold: ReferenceFlags,
-    loading: ModelFlags,
-    keeping: RunFlags,
-    options: TrainOptions,
+    files: InputFlags, gold: ReferenceFlags, loading: ModelFlags, options: TrainOptions
 ) -> None:
     files.required()
-    if not keeping.output or bool(gold.references) == bool(options.table.references_field):
-        raise ValueError("train needs --output, and one of --references and --references_field")
-    if (
-        bool(keeping.eval_input) != bool(keeping.eval_references)
-        and not options.table.references_field
-    ):
-        raise ValueError("--eval_input and --eval_references go together")
+    schedule, table = options.schedule, options.table
+    if not schedule.output:
+        raise ValueError("train needs --output")
+    TrainFolder(schedule.output)  # refuses one that holds something else, before any download
     _check_trainable(loading)
-    folder = TrainFolder(keeping.output)
-    examples = files.examples(options.table, loading.chat, gold.references) or []
-    held_out = None
-    if keeping.eval_input:
-        others = dataclasses.replace(files, input=keeping.eval_input)
-        held_out = others.examples(options.table, loading.chat, keeping.eval_references)
-    with storage.alone_with(folder.path):
-        job = TrainingRun(loading.load(), examples, options, folder)
-        if job.state.step > keeping.steps:
-            raise ValueError(f"{keeping.output} is already at step {job.state.step}, past --steps")
-        if job.state.step == keeping.steps:
-            job.warnings.append(
-                f"{keeping.output} is at step {keeping.steps} already, so nothing was trained"
-            )
-        for message in job.warnings:
-            terminal.warn_at_start(message)
-        bar = terminal.progress(keeping.steps, job.state.step, "step")
-        with bar, contextlib.closing(job.training.metrics.graders):
-            for entry in job.run(keeping.steps, keeping.checkpoint_every, held_out):
-                if "held_out" in entry:
-                    terminal.say(_describe(entry, options))
-                else:
-                    bar.set_postfix(entry, refresh=False)
-                    bar.update()
-    if cut := sum(entry.get("unfinished", 0) for entry in job.log):
-        terminal.say(f"warning: {cut_outputs(cut)}")
-    terminal.say(f"wrote {keeping.output} after {job.state.step} steps")
+    examples, held_out = files.examples(table, loading.chat, gold.references) or [], None
+    # As flags, these two name files.
+    eval_input = cast(str | None, schedule.eval_input)
+    eval_references = cast(list[str], schedule.eval_references or [])
+    if eval_input is not None:
+        others = dataclasses.replace(files, input=eval_input)
+        others.required()
+        held_out = others.examples(table, loading.chat, eval_references)
+    names = {"input": files.input, "references": gold.references}
+    names |= {"eval_input": eval_input, "eval_references": eval_references}
+    with (
+        TrainingRun(loading.load(), examples, held_out, options, _warn, names) as job,
+        terminal.progress(schedule.steps, job.state.step, "step") as bar,
+    ):
+        for entry in job.run():
+            if "held_out" in entry:
+                terminal.say(_held_out_line(entry, job.training.reward.name))
+            else:
+                bar.set_postfix_str(progress_line(entry), refresh=False)
+                bar.update()
+    terminal.say(f"wrote {schedule.output} after {job.state.step} steps")
+
+
+def _warn(message: str) -> None:
+    terminal.say(f"warning: {message}")
 
 
 def _check_trainable(loading: ModelFlags) -> None:
@@ -88,7 +67,13 @@ def _check_trainable(loading: ModelFlags) -> None:
         raise ValueError(f"training needs the flax back end, and there {error}") from None
 
 
-def _describe(entry: Entry, options: TrainOptions) -> str:
-    interval = " ({:.2f} to {:.2f})".format(*entry["interval"]) if entry["interval"] else ""
-    value = f"{entry['held_out']:.2f}{interval}"
-    return f"step {entry['step']}: held-out expected {options.grading.metric} {value}"
+def progress_line(entry: Entry) -> str:
+    shown = _SHOWN if "reward" in entry else {"loss": ".3g"}
+    return ", ".join(f"{name}={entry.get(name):{form}}" for name, form in shown.items())
+
+
+def _held_out_line(entry: Entry, metric: str) -> str:
+    value, interval = entry["held_out"], entry["interval"]
+    within = " ({:.2f} to {:.2f})".format(*interval) if interval and None not in interval else ""
+    figure = "is unknown" if value is None else f"{value:.2f}{within}"
+    return f"step {entry['step']}: held-out expected {metric} {figure}"

@@ -1,9 +1,11 @@
 """A training run's folder: the exported model, run.json, log.jsonl and checkpoints/STEP."""
 
 import json
+import os
 import shutil
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 
@@ -11,16 +13,19 @@ from cpsbs_jax.common import storage
 from cpsbs_jax.engines.model import Model
 from cpsbs_jax.records import migrations
 from cpsbs_jax.records.jsonl import to_json
-from cpsbs_jax.records.notes import Notes, versions
+from cpsbs_jax.records.notes import Notes, StoredNotes, versions
+from cpsbs_jax.records.page.training import TRAINING_FORMAT
 from cpsbs_jax.records.resuming import require_same_work
+from cpsbs_jax.tasks.train.log import Entry
 from cpsbs_jax.tasks.train.updates import TrainState
 from cpsbs_jax.types import PyTree
 
-FORMAT = 1
+if TYPE_CHECKING:
+    from orbax.checkpoint import StandardCheckpointer
 
 
 class TrainFolder:
-    def __init__(self, name: str):
+    def __init__(self, name: str | os.PathLike[str]):
         self.path = Path(name).expanduser().resolve()
         self._notes, self._log = self.path / "run.json", self.path / "log.jsonl"
         if self.path.exists() and not self.path.is_dir():
@@ -34,22 +39,24 @@ class TrainFolder:
         return sorted(int(p.name) for p in self.path.glob("checkpoints/*") if p.name.isdecimal())
 
     @property
-    def notes(self) -> dict[str, Any]:
+    def notes(self) -> StoredNotes:
         return migrations.upgraded(
-            storage.read_notes(self._notes, FORMAT) if self._notes.exists() else {}
+            storage.read_notes(self._notes, TRAINING_FORMAT) if self._notes.exists() else {}
         )
 
     def params_like_saved(self, params: PyTree) -> PyTree:
         steps = self.saved_steps
         return migrations.params_like(params, self._checkpoint(steps[-1])) if steps else params
 
-    def begin(self, described: Notes, start: TrainState) -> tuple[TrainState, list[dict[str, Any]]]:
-        """The last checkpoint and the log up to it, or else `start`."""
+    def begin(
+        self, described: Notes, start: TrainState, free: Collection[str]
+    ) -> tuple[TrainState, list[Entry]]:
+        """The last checkpoint and the log up to it, or else `start`. `free` settings may differ."""
         settings = described.settings
         if notes := self.notes:
-            require_same_work(notes, described, self.path)
+            require_same_work(notes, described, self.path, free)
         else:
-            notes = {"format": FORMAT, "settings": settings, "versions": versions()}
+            notes = {"format": TRAINING_FORMAT, "settings": settings, "versions": versions()}
         place = f"step {self.saved_steps[-1] + 1}" if self.saved_steps else None
         if message := migrations.corrected(notes, described, place):
             notes["corrected"] = message
@@ -66,7 +73,7 @@ class TrainFolder:
         state = TrainState(step, **jax.tree.unflatten(jax.tree.structure(_arrays(start)), leaves))
         return state, [entry for entry in log if entry["step"] <= step]
 
-    def save(self, state: TrainState, model: Model, log: list[dict[str, Any]]) -> None:
+    def save(self, state: TrainState, model: Model, log: list[Entry]) -> None:
         storage.write_whole(self._log, "".join(to_json(entry) + "\n" for entry in log))
         if state.step not in self.saved_steps:
             with _checkpointer() as checkpointer:
@@ -80,17 +87,17 @@ class TrainFolder:
         return self.path / "checkpoints" / str(step)
 
 
-def _arrays(state: TrainState) -> dict[str, Any]:
+def _arrays(state: TrainState) -> dict[str, PyTree]:
     return {"params": state.params, "optimizer": state.optimizer}
 
 
-def _by_name(state: TrainState) -> dict[str, Any]:
+def _by_name(state: TrainState) -> dict[str, jax.Array]:
     """The state's arrays by their paths."""
     leaves = jax.tree.leaves_with_path(_arrays(state))
     return {jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in leaves}
 
 
-def _checkpointer() -> Any:
+def _checkpointer() -> "StandardCheckpointer":
     # Imported here because it is slow, and --help does not need it.
     import orbax.checkpoint
 

@@ -61,13 +61,22 @@ class Recipe(NamedTuple):
     loss: Callable[[Transformer, Learning, int], Loss]  # the last is k
     samples: bool = False  # it takes Rollouts, and not Pairs
     searches: bool = False  # it steps a beam of k through the decoder
+    reads_references: bool = True  # itself, and not only through a reward
     trained: Alone = Alone()
 
 
 RECIPES = {
-    "minimum_risk": Recipe(
-        lambda model, options, k: training.MinimumRisk(model, baseline=options.baseline),
+    "grpo": Recipe(
+        lambda model, options, k: training.Grpo(model, options.kl_weight or 0),
         samples=True,
+        reads_references=False,
+    ),
+    "minimum_risk": Recipe(
+        lambda model, options, k: training.MinimumRisk(
+            model, baseline=options.baseline, kl_weight=options.kl_weight or 0
+        ),
+        samples=True,
+        reads_references=False,
     ),
     "likelihood": Recipe(lambda model, options, k: training.Likelihood(model)),
     "beam_margin": Recipe(

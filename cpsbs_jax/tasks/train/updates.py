@@ -1,4 +1,4 @@
-"""From sentence pairs to updates. A step depends only on the state, the options and the pairs."""
+"""From examples to updates. A step depends only on the state, the options and the examples."""
 
 import dataclasses
 import math
@@ -9,29 +9,23 @@ import jax
 import numpy as np
 
 from cpsbs_jax import training
-from cpsbs_jax.common.checked import listed
 from cpsbs_jax.common.hardware import tuning
-from cpsbs_jax.data.example import Example
+from cpsbs_jax.data.example import Example, have_references
 from cpsbs_jax.engines import memory
 from cpsbs_jax.engines.flax.model import FlaxModel
-from cpsbs_jax.engines.flax.padding import pad
-from cpsbs_jax.engines.keyed import KeyedSampler
-from cpsbs_jax.engines.keys import Seeds, Stream
+from cpsbs_jax.engines.flax.padding import pad, padded_length
 from cpsbs_jax.engines.model import Model
-from cpsbs_jax.engines.options import Resources
-from cpsbs_jax.engines.outputs import Outputs
-from cpsbs_jax.engines.protocol import Encoded, Request
-from cpsbs_jax.engines.system import System
-from cpsbs_jax.grading.metrics import SACREBLEU_METRICS, gain_sign, metric_name
+from cpsbs_jax.engines.protocol import Encoded
 from cpsbs_jax.models.transformer import Transformer
 from cpsbs_jax.search.chunks import size_in_bytes
-from cpsbs_jax.strategies.named import build_strategy, chosen_method
-from cpsbs_jax.tasks.pipeline.metrics import OF_PROBABILITIES, Metrics, refuse_unheeded
 from cpsbs_jax.tasks.score import encode_pairs
 from cpsbs_jax.tasks.train.options import TrainOptions
 from cpsbs_jax.tasks.train.recipes import RECIPES
+from cpsbs_jax.tasks.train.rewards import Reward
+from cpsbs_jax.tasks.train.rollouts import Explorer, Figures, figures_of, with_log_ratio
 from cpsbs_jax.types import PyTree
 
+_SHORTEST = 16  # tokens that a batch is padded to
 _CPU_STEP_BYTES = 1 * memory.GB
 # Copies of the parameters in a step: the first ones, the old and the new with Adam's two moments
 # each, and two gradients. Then the compiler, and Orbax.
@@ -53,23 +47,18 @@ class Training:
             raise ValueError("training needs a checkpoint that the flax back end implements")
         if model.shards > 1:
             raise ValueError("training runs on one device, so it takes no model_shards")
+        if any(leaf.dtype != np.float32 for leaf in jax.tree.leaves(model.params)):
+            raise ValueError("training needs dtype float32: bfloat16 would round the updates away")
         self._model, self._decoder, self._options = model, model.decoder, options
-        self._recipe, (self._metric,) = (
-            RECIPES[options.learning.loss],
-            listed(options.grading.metric),
-        )
-        if self._metric in OF_PROBABILITIES:
-            raise ValueError(f"a reward is a metric of a text, and {self._metric} is not")
-        refuse_unheeded([self._metric], options.grading, options.distribution.cut)
-        self.metrics = Metrics({metric_name(self._metric): self._metric}, options.grading, examples)
-        self.metrics.complaint = "gave a reward that is not one number, or not finite"
-        strategy = build_strategy(chosen_method(options.method), options.method)
-        if not strategy.weighted:
-            name = options.method.method
-            raise ValueError(f"{name} is a search, and gives no gradient; use a sampler")
+        self._recipe, self.reward = RECIPES[options.learning.loss], Reward(options, examples)
+        if self._recipe.reads_references and not have_references(examples):
+            raise ValueError(f"the loss {options.learning.loss} needs references")
+        if self._recipe.samples:
+            self.reward.check_references(examples, "references or references_field")
         targets = [example.target for example in examples]
         self.pairs, self.warnings = encode_pairs(model, examples, targets)
-        self.lines = [i + 1 for i, (ids, _) in enumerate(self.pairs) if ids and targets[i]]
+        has_sources = (each for each, (ids, _) in zip(examples, self.pairs, strict=True) if ids)
+        self.lines = [example.line for example in has_sources if self._has_enough(example)]
         if not self.lines:
             raise ValueError("there is no pair to train on: every line is blank on one side")
         if left_out := len(examples) - len(self.lines):
@@ -79,12 +68,16 @@ class Training:
         # Samples go on from the prompt as it is written, and a reference may take its last space.
         self._inputs: list[Encoded] = [source for source, _ in self.pairs]
         if self._recipe.samples:
-            system = System(model, options.distribution, Resources(memory_gb=self.decoding_gb))
-            self._examples = system.read(examples)
-            self._sampler = KeyedSampler(system, strategy, self._examples, options.spending.repeats)
-            self._inputs = [example.ids for example in self._examples]
+            self._explorer = Explorer(model, examples, options, self.reward, self.decoding_gb)
+            self._inputs = [example.ids for example in self._explorer.examples]
         self._loss = self._recipe.loss(self._decoder, options.learning, options.method.k)
         self._optimizer = self._recipe.trained.optimizer(options.learning)
+
+    def _has_enough(self, example: Example) -> bool:
+        """Whether an example has the reference that it needs, if the job has any."""
+        if example.target or example.references is None:
+            return True
+        return not self._recipe.reads_references and self.reward.takes_no_answer(example)
 
     def start(self, params: PyTree = None) -> TrainState:
         """The state before any update, from the model's parameters unless others are given."""
@@ -93,12 +86,11 @@ class Training:
         return TrainState(0, trained, self._optimizer.init(trained))
 
     def model_at(self, state: TrainState) -> FlaxModel:
-        return dataclasses.replace(
-            self._model, params=self._recipe.trained.model_params(state.params)
-        )
+        params = self._recipe.trained.model_params(state.params)
+        return dataclasses.replace(self._model, params=params, loaded_weights=())
 
-    def advance(self, state: TrainState) -> tuple[TrainState, dict[str, float]]:
-        """The next state, and figures of the step: its loss, and any reward of its samples."""
+    def advance(self, state: TrainState) -> tuple[TrainState, Figures]:
+        """The next state, and figures of the step: its loss, and those of any samples."""
         epoch, place = divmod(state.step, len(self.lines) // self._size)
         order = np.random.default_rng([self._options.method.seed, epoch]).permutation(self.lines)
         lines = order[place * self._size :][: self._size].tolist()
@@ -124,55 +116,26 @@ class Training:
         steps = int(max(min(size, room), *map(len, targets)))
         return training.Pairs(pad(sources, size), *pad(targets, steps))
 
-    def _sample(
-        self, state: TrainState, lines: list[int]
-    ) -> tuple[training.Rollouts, dict[str, float]]:
-        options, repeats = self._options, self._options.spending.repeats
-        self._sampler.system.model = self.model_at(state)
-        requests = [
-            Request(self._examples[n - 1], repeats, first=state.step * repeats) for n in lines
-        ]
-        drawn = self._sampler.draw(requests, Seeds(options.method.seed, Stream.TRAINING))
-        work = ((self._examples[line - 1], drawn[line].texts, drawn[line]) for line in lines)
-        reward = np.stack([self._rewards(*each) for each in self.metrics.graders.ahead(work)])
-        beams = jax.tree.map(lambda *parts: np.stack(parts), *(drawn[n].beams for n in lines))
-        figures = {
-            "reward": float((np.exp(beams.log_weight) * reward).sum(axis=2).mean()),
-            "unfinished": int((beams.valid & ~beams.finished).sum()),
-        }
+    def _sample(self, state: TrainState, lines: list[int]) -> tuple[training.Rollouts, Figures]:
+        beams, reward = self._explorer.draw(self.model_at(state), lines, state.step)
         sources, targets = self._sides(lines)
         size = _bucket(max(map(len, sources)))
+        prompts = pad(sources, size)
         references = pad(targets, max(size, _bucket(max(map(len, targets)))))
-        inputs = self._recipe.trained.loss_inputs(pad(sources, size), references)
-        steps = min(
-            max(size, _bucket(int(beams.length.max()))), options.distribution.max_new_tokens
-        )
-        beams = beams.with_width(steps)
-        scale = 100 if self._metric in SACREBLEU_METRICS else 1
-        return training.Rollouts.of(inputs, beams, reward / scale), figures
-
-    def _rewards(self, example: Example, outputs: Outputs) -> np.ndarray:
-        (name,) = self.metrics.named
-        try:
-            rewards = self.metrics.values(name, example, outputs).taken
-        except ValueError as error:
-            raise FloatingPointError(str(error)) from None  # so that the last checkpoint is named
-        if rewards.ndim != 2:
-            raise ValueError(f"line {example.line}: {name} {self.metrics.complaint}")
-        return gain_sign(self._metric) * rewards.astype(np.float32)
+        longest = max(size, _bucket(int(beams.length.max())))
+        beams = beams.with_width(min(longest, self._options.distribution.max_new_tokens))
+        batch = training.Rollouts.of(prompts, beams, reward / self.reward.scale)
+        batch = with_log_ratio(self._decoder, self._model.params, batch, beams.log_prob)
+        inputs = self._recipe.trained.loss_inputs(prompts, references)
+        return batch._replace(inputs=inputs), figures_of(beams, reward, np.asarray(batch.log_ratio))
 
     def _plan_memory(self) -> tuple[bool, float]:
         """Whether a step takes one example at a time, and the GB that are left for decoding."""
         options, decoder, recipe = self._options, self._decoder, self._recipe
         longest = max(len(side) for n in self.lines for side in self.pairs[n - 1])
         steps = _bucket(max(longest, options.distribution.max_new_tokens * recipe.samples))
-        rows = (
-            options.method.k * options.spending.repeats
-            if recipe.samples
-            else options.method.k
-            if recipe.searches
-            else 1
-        )
+        rows = options.method.k if recipe.samples or recipe.searches else 1
+        rows *= options.spending.repeats if recipe.samples else 1
         shape = decoder.shape
         layer = 12 * shape.width + 3 * shape.hidden + 3 * shape.heads * steps
         # A loss that steps through the decoder keeps each step's cache.
@@ -195,4 +158,4 @@ class Training:
 
 
 def _bucket(length: int) -> int:
-    return max(16, 1 << (length - 1).bit_length())
+    return padded_length(length, _SHORTEST)
