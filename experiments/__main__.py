@@ -55,10 +55,11 @@ def _run(lab: Lab, folder: Folder) -> None:
     if lab.settings.experiment in ON_TEXT:
         data = lab.data_notes
         notes.depends_on(data=lab.rows)
+    if "model" not in idle:
         notes.settings["revision"] = lab.model.fingerprint
         if not Path(lab.settings.model).exists():
             notes.has_code("model", [lab.settings.model])
-    records = folder.begin(notes, data, idle, len(cells))
+    records = lab.records = folder.begin(notes, data, idle, len(cells))
     if len(records) == len(cells):
         terminal.say(f"{folder.path} holds every cell already, so nothing is measured")
     with terminal.progress(len(cells), len(records), "cell") as bar, warnings.catch_warnings():

@@ -15,6 +15,7 @@ from cpsbs_jax.records.kinds import Estimate, Sample
 from cpsbs_jax.strategies.named import METHODS
 from cpsbs_jax.text.lines import read_parallel
 from experiments import tiny
+from experiments.folder import Row
 from experiments.settings import Places, Settings
 
 # The experiments' own names for a method with options.
@@ -31,6 +32,7 @@ class Lab:
 
     def __init__(self, settings: Settings, places: Places):
         self.settings, self._places = settings, places
+        self.records: list[Row] = []  # of the cells so far
         self._beams: dict[int, list[Sample]] = {}
         for method in set(settings.methods) - METHODS.keys() - VARIANTS.keys():
             raise ValueError(f"there is no method {method!r}")

@@ -48,12 +48,13 @@ class Settings(Checked):
     trials: int = option(1000, int, "Experiments on enumerable models: trials of a setting.", 2)
     losses: Sequence[str] = option((), list, "learning, finetune: the losses.")
     warm_steps: int = option(0, int, "learning: steps of likelihood before each loss.", 0)
-    steps: int = option(100, int, "learning, finetune: steps of each loss.", 1)
+    steps: int = option(100, int, "learning, finetune, grpo: the steps of a run.", 1)
     seconds: float | None = option(None, float, "finetune: train for so long instead.", above=0)
-    learning_rates: Sequence[float] = option((), list, "finetune, soft_beam: the rates to try.")
+    learning_rates: Sequence[float] = option((), list, "finetune, soft_beam, grpo: rates to try.")
     soft_temperatures: Sequence[float] = option((), list, "soft_beam: its temperatures to try.")
     epsilons: Sequence[float] = option((), list, "mbr_settings: truncations; 0 is none.")
-    held_out: int = option(100, int, "learning, finetune: pairs that are kept for evaluation.", 1)
+    held_out: int = option(100, int, "Experiments that train: pairs kept for evaluation.", 1)
+    largest_term: int = option(49, int, "grpo: the largest number that is added.", 1, 999)
 
     def __post_init__(self) -> None:
         super().__post_init__()

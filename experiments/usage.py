@@ -19,6 +19,7 @@ SYNTHETIC = {
     "gradients": "methods temperatures ks trials",
     "learning": "losses repeats warm_steps steps held_out",
     "soft_beam": "soft_temperatures learning_rates repeats warm_steps steps held_out",
+    "grpo": "model largest_term max_new_tokens ks:1 steps learning_rates repeats held_out",
 }
 _OF_ALL = "experiment seed"
 _OF_TEXT = "model prefix test_set language_pair lines max_words max_new_tokens"
@@ -27,8 +28,8 @@ _FILES = {"input", "references", "encoding"}
 
 def _entries(settings: Settings) -> list[str]:
     name = settings.experiment or ""
-    own = f"{_OF_TEXT} {ON_TEXT[name]}" if name in ON_TEXT else SYNTHETIC[name]
-    return f"{_OF_ALL} {own}".split()
+    particular = f"{_OF_TEXT} {ON_TEXT[name]}" if name in ON_TEXT else SYNTHETIC[name]
+    return f"{_OF_ALL} {particular}".split()
 
 
 def unused(settings: Settings) -> set[str]:

@@ -5,10 +5,14 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
+from matplotlib.figure import Figure
+from PIL import Image
 from sacrebleu import DATASETS
 
 from cpsbs_jax.cli import flags
+from experiments import grpo
 from experiments.__main__ import launch
 from experiments.folder import DATA_FLAGS, Folder
 from experiments.lab import Lab
@@ -19,7 +23,6 @@ from experiments.usage import refuse_unused, unused
 from tests.support import ROOT, records
 
 SMOKE = sorted(path.stem for path in ROOT.glob("configs/*smoke*.flags"))
-AXES = ("temperature", "k", "step")
 RESULTS = sorted(path.name for path in ROOT.glob("results/*") if path.is_dir())
 
 
@@ -124,7 +127,7 @@ def test_the_example_flags_choose_what_the_experiment_measures(cpsbs, tiny_folde
 
 
 @pytest.mark.parametrize("name", RESULTS)
-def test_each_committed_figure_comes_from_its_config_and_summary(name, tmp_path):
+def test_each_committed_figure_comes_from_its_config_and_summary(name, tmp_path, monkeypatch):
     settings, _ = flags.parse([Settings, Places], [config(name)])
     folder = Folder(shutil.copytree(ROOT / "results" / name, tmp_path / name))
     for field, value in settings.values().items():
@@ -133,16 +136,51 @@ def test_each_committed_figure_comes_from_its_config_and_summary(name, tmp_path)
         is_free = field in {*DATA_FLAGS, *unused(settings)}
         assert is_free or folder.settings.get(field, value and "absent") == value
 
-    def redrawn():
-        (folder.path / "figure.png").unlink()
-        launch([f"--output={folder.path}", "--redraw"])
-        return (folder.path / "figure.png").read_bytes()
+    drawn, save = [], Figure.savefig
 
-    def moved(row, factor):
-        return {
-            n: v * factor if isinstance(v, float) and n not in AXES else v for n, v in row.items()
-        }
+    def keeping(figure, *arguments, **keywords):
+        drawn.append(figure)
+        save(figure, *arguments, **keywords)
 
-    before = redrawn()
-    folder.write_summary([moved(row, 2 + i % 3) for i, row in enumerate(folder.read_summary())])
-    assert redrawn() != before
+    monkeypatch.setattr(Figure, "savefig", keeping)
+    launch([f"--output={folder.path}", "--redraw"])
+    rows = folder.read_summary()
+    curves = [c for p in drawn[0].axes for c in p.lines if c.get_transform() is p.transData]
+    points = [point for curve in curves for point in zip(*curve.get_data(), strict=True)]
+    assert points and [point for point in points if not is_in(rows, *point)] == []
+    committed, fresh = (
+        Image.open(p / "figure.png") for p in (ROOT / "results" / name, folder.path)
+    )
+    if committed.info["Software"] != fresh.info["Software"]:
+        pytest.skip("another version of matplotlib drew it, so its pixels cannot be compared")
+    assert committed.size == fresh.size
+    # Another processor may round a shade otherwise. A curve that has moved differs by far more.
+    assert np.abs(np.asarray(committed, int) - np.asarray(fresh, int)).max() <= 8
+
+
+def is_in(rows, x, y):
+    """Whether a point is two cells of a row. One with a label is a gain over the first row."""
+    if isinstance(y, str):
+        numbers = [name for name, value in rows[0].items() if isinstance(value, float)]
+        return any(x == row[name] - rows[0][name] for row in rows for name in numbers)
+    return any(x in row.values() and (y in row.values() or np.isnan(y)) for row in rows)
+
+
+def test_the_grpo_summary_pairs_runs_by_seed_and_by_time():
+    def run(arm, seed, accuracy, pace=1):
+        curve = {"steps": [0, 10, 20], "seconds": [0, 10 * pace, 20 * pace], "accuracy": accuracy}
+        return {"part": "report", "arm": arm, "seed": seed, "rate": 1} | curve
+
+    runs = [run("plain", 1, [0, 0.2, 0.4]), run("plain", 2, [0, 0.3, 0.6])]
+    runs += [run("weighted", 2, [0, 0.6, 0.8], 2), run("weighted", 1, [0, 0.6, 0.8], 2)]
+    runs += [run("plain_4x", 1, [0, 0.1, 0.2]), run("plain_4x", 2, [0, 0.5, 0.9])]
+    rows = grpo.summarise(None, runs)
+    (last,) = where(rows, arm="weighted", step=20)
+    assert (last["gain_by_steps"], last["gain_by_seconds"]) == pytest.approx((0.3, 0.1))
+    assert last["gain_by_steps_high"] == pytest.approx(0.3 + 12.706 * 0.1, abs=1e-3)
+    _, weighted, wide = where(rows, part="goal")
+    assert (weighted["steps_to_goal"], weighted["seconds_to_goal"]) == (10, 20)
+    assert wide["reached"] == 1 and "steps_to_goal" not in wide
+    tried = [("plain", 1, 0.2), ("plain", 2, 0.3), ("weighted", 3, 0.9), ("weighted", 4, 0.1)]
+    tuning = [{"part": "tuning", "arm": a, "rate": r, "accuracy": [0, end]} for a, r, end in tried]
+    assert [grpo.best_rate(tuning + runs, arm) for arm in grpo.ARMS] == [2, 3, 2]
