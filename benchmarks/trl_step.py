@@ -33,9 +33,9 @@ def _step(settings: Settings, group: int, is_weighted: bool) -> float:
 
     times = []
 
-    def length(completions: list[str], **_: object) -> list[int]:
+    def length(completions: list[str], **_: object) -> list[float | None]:
         times.append(time.perf_counter())  # once in each step
-        return list(map(len, completions))
+        return [len(text) for text in completions]
 
     steps = _WARM_STEPS + _TIMED_STEPS + 1
     prompts = datasets.Dataset.from_dict({"prompt": settings.sentences(_PROMPTS * steps)})

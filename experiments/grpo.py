@@ -26,6 +26,8 @@ _TUNED = "plain", "weighted"
 _SEEDS_OF_4X = 2
 _POINTS = 8  # at which a run is scored, after its start
 _BATCH = 4
+# Without an example, the model seldom answers with a number, and few groups have any signal.
+_SHOT, _SHOT_TERMS = "2 + 7 = 9\n", (2, 7)
 _COLOURS = {"plain": "#7f7f7f", "weighted": "#2ca02c", "plain_4x": "#1f77b4"}
 Sum = tuple[str, str]  # a question, and its answer
 
@@ -43,7 +45,8 @@ def cells(settings: Settings) -> list[Row]:
 
 def sums(settings: Settings) -> dict[str, list[Sum]]:
     """For `tuning`, for the `report` and for `training`. No two parts share a + b or b + a."""
-    pairs = list(itertools.combinations_with_replacement(range(settings.largest_term + 1), 2))
+    every = itertools.combinations_with_replacement(range(settings.largest_term + 1), 2)
+    pairs = [pair for pair in every if pair != _SHOT_TERMS]
     rng, count = np.random.default_rng(0), settings.held_out
     if len(pairs) < 2 * count + _BATCH:
         raise ValueError("--held_out leaves too few sums to train on; raise --largest_term")
@@ -56,7 +59,7 @@ def _written(settings: Settings, a: int, b: int) -> Sum:
     if settings.model == "tiny":  # its only words are letters
         first, second, total = (tiny.WORDS[n % len(tiny.WORDS)] for n in (a, b, a + b))
         return f"{first} {second}", total
-    return f"{a} + {b} =", str(a + b)
+    return f"{_SHOT}{a} + {b} =", str(a + b)
 
 
 def _grading(settings: Settings) -> Row:
@@ -99,7 +102,7 @@ def best_rate(records: list[Row], arm: str) -> float:
 def _accuracy(settings: Settings, model: Model, held_out: list[Sum], seed: int) -> float:
     """The chance that one plain sample is right. Every arm is scored in the same way."""
     questions, answers = zip(*held_out, strict=True)
-    options = _grading(settings) | {"k": settings.ks[0], "repeats": 1, "seed": seed}
+    options: Row = {"k": settings.ks[0], "repeats": 1, "seed": seed, **_grading(settings)}
     estimates = cpsbs_jax.estimate(model, questions, answers, **options)
     return float(np.mean([record.estimate for record in estimates]))
 

@@ -1,7 +1,7 @@
 """Grids of cells, and groups of rows."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,9 +26,9 @@ def distinct(rows: Iterable[Row], name: str) -> list[Any]:
     return list(dict.fromkeys(row[name] for row in rows))
 
 
-def mean_band(name: str, values: ArrayLike) -> Row:
+def mean_band(name: str, values: ArrayLike | Sequence[float]) -> Row:
     """The mean of independent values [n], with its 95% interval as `name`_low and `name`_high."""
-    mean, _, interval = error_bar(values, exact=True)
+    mean, _, interval = error_bar(np.asarray(values), exact=True)
     low, high = interval or (np.nan, np.nan)
     return {name: float(mean), f"{name}_low": float(low), f"{name}_high": float(high)}
 

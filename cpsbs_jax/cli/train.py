@@ -73,7 +73,7 @@ def progress_line(entry: Entry) -> str:
 
 
 def _held_out_line(entry: Entry, metric: str) -> str:
-    value, interval = entry["held_out"], entry["interval"]
-    within = " ({:.2f} to {:.2f})".format(*interval) if interval and None not in interval else ""
+    value, (low, high) = entry["held_out"], entry["interval"] or (None, None)
+    within = "" if low is None or high is None else f" ({low:.2f} to {high:.2f})"
     figure = "is unknown" if value is None else f"{value:.2f}{within}"
     return f"step {entry['step']}: held-out expected {metric} {figure}"

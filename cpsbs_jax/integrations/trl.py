@@ -4,10 +4,9 @@ TRL takes the G rollouts of a prompt to be equally likely. Here each counts G·w
 advantage, in the KL term, in the tokens that a loss divides by, and in the logged figures.
 """
 
-import functools
 import inspect
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 
@@ -19,6 +18,8 @@ try:
     import trl
     from torch import Tensor
     from trl import GRPOConfig, GRPOTrainer
+
+    from cpsbs_jax.engines.torch.prefixes import Module
 except ImportError as error:
     advice = "in a clone of the project, run: pip install '.[trl]'"
     raise ImportError(f"WeightedGRPOTrainer needs TRL ({error}); {advice}") from error
@@ -52,7 +53,12 @@ class WeightedGRPOTrainer(GRPOTrainer):
     completion; without them, the completions of a group weigh the same.
     """
 
-    @functools.wraps(GRPOTrainer.__init__, assigned=())
+    # TRL declares these more loosely than it uses them.
+    args: GRPOConfig
+    model: Module
+    num_generations: int
+    num_generations_eval: int
+
     def __init__(self, *arguments: Any, **keywords: Any):
         if not trl.__version__.startswith(f"{TESTED_VERSION}."):
             raise ValueError(
@@ -104,7 +110,7 @@ class WeightedGRPOTrainer(GRPOTrainer):
     def _logged(self) -> dict[str, list[float]]:
         return self._metrics["train" if self.model.training else "eval"]
 
-    def _rollouts(self, prompts: list[object], trainer: GRPOTrainer) -> Mapping[str, object]:
+    def _rollouts(self, prompts: list[str], trainer: GRPOTrainer) -> Batch:
         """Each prompt comes G times in a row."""
         size = self._group_size
         if len(prompts) % size:
@@ -176,10 +182,10 @@ class WeightedGRPOTrainer(GRPOTrainer):
         """TRL's own, with every mean and spread weighted. `rewards` are [rollouts, functions]."""
         size = self._group_size
         if self.multi_objective_aggregation == "normalize_then_sum":
-            grouped = rewards.reshape(-1, size, rewards.shape[1])
-            mean, spread = _moments(grouped, counts.reshape(-1, size, 1), axis=1)
+            by_function = rewards.reshape(-1, size, rewards.shape[1])
+            mean, spread = _moments(by_function, counts.reshape(-1, size, 1), axis=1)
             total = self._total(
-                ((grouped - mean) / (spread + _SPREAD_FLOOR)).reshape(rewards.shape)
+                ((by_function - mean) / (spread + _SPREAD_FLOOR)).reshape(rewards.shape)
             )
             mean, spread = _moments(total, counts)
             advantages = (total - mean) / (spread + _SPREAD_FLOOR)
@@ -206,7 +212,7 @@ class WeightedGRPOTrainer(GRPOTrainer):
         for pair, column in zip([*names, ("reward", "reward_std")], columns, strict=True):
             for name, figure in zip(pair, _moments(column, counts), strict=True):
                 self._logged[name][-1] = np.nan if np.isnan(column).all() else figure.item()
-        shown = self._logs["advantages"]
+        shown = cast(list[float], self._logs["advantages"])
         for back in range(1, min(len(shown), len(advantages)) + 1):
             shown[-back] = float(advantages[-back])
 
@@ -225,7 +231,7 @@ class WeightedGRPOTrainer(GRPOTrainer):
         finally:
             self.beta = beta
         # A part of a batch may hold only light rollouts, so it is not divided by its own tokens.
-        parts = self.args.steps_per_generation if self.model.training else 1
+        parts = cast(int, self.args.steps_per_generation) if self.model.training else 1
         share = weighted.counts * _loss_mask(inputs) * parts / inputs["num_items_in_batch"]
         for name, values in {"entropy": self._entropies, "kl": weighted.per_token_kl}.items():
             if values is not None:
@@ -270,7 +276,8 @@ def _check_config(config: GRPOConfig) -> None:
         raise _refusal("loss_type='bnpo'", f"{reason}; dapo divides by those of the whole batch")
     if config.max_completion_length is None:
         raise _refusal("max_completion_length=None", "our sampler needs a limit")
-    if config.per_device_train_batch_size * config.steps_per_generation % config.num_generations:
+    in_process = config.per_device_train_batch_size * cast(int, config.steps_per_generation)
+    if in_process % cast(int, config.num_generations):
         reason = (
             "one process draws a whole group, so times steps_per_generation it must be a multiple"
         )

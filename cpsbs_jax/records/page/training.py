@@ -95,8 +95,8 @@ def _headline(notes: StoredNotes, curves: dict[str, list[Point]], last_step: int
 
 
 def _with_interval(point: Point) -> str:
-    within = " ({:.3g} to {:.3g})".format(*point.interval) if point.interval else ""
-    return f"{point.value:.3g}{within}"
+    within = " ({:.3f} to {:.3f})".format(*point.interval) if point.interval else ""
+    return f"{point.value:.3f}{within}"
 
 
 def _figure(name: str, points: Sequence[Point], last_step: int) -> str:
