@@ -68,5 +68,5 @@ $(VENV)/.tools: $(VENV)/.installed
 
 $(VENV)/.torch: $(VENV)/.tools
 	$(VENV)/bin/python -m pip install -q --no-compile '$(TORCH)'
-	$(VENV)/bin/python -m pip install -q --no-compile -e '.[transformers,lm-eval,inspect]'
+	$(VENV)/bin/python -m pip install -q --no-compile -e '.[transformers,lm-eval,inspect,trl]'
 	touch $@

@@ -22,6 +22,7 @@ from benchmarks import (
     rare_events,
     server,
     tables,
+    trl_step,
     tuning,
     versus,
 )
@@ -43,6 +44,7 @@ BENCHMARKS = {
     "scaling": commands.scaling,
     "mbr": commands.mbr,
     "memory": memory.run,
+    "trl_step": trl_step.run,
     "tuning": tuning.run,
     "efficiency": efficiency.run,
     "corpus_error": corpus_error.run,

@@ -40,6 +40,8 @@ from cpsbs_jax.tasks.pipeline.job import Evaluation
 from cpsbs_jax.tasks.rescore import RescoreOptions, Rescoring, Scorer
 from cpsbs_jax.tasks.sample import SampleOptions, Sampling
 from cpsbs_jax.tasks.score import ScoreOptions, Scoring
+from cpsbs_jax.tasks.train.job import trained
+from cpsbs_jax.tasks.train.options import TrainOptions
 from cpsbs_jax.tasks.versus.entries import entries
 from cpsbs_jax.tasks.versus.job import Versus
 
@@ -291,6 +293,29 @@ def rescore(
     """
     checked = RescoreOptions.of(options)
     return _gather(Rescoring(Saved(samples, checked.files.encoding), scorers, checked))
+
+
+@takes(signatures.TrainCall)
+def train(
+    model: Model, sources: Sources, references: References | None = None, **options: object
+) -> Model:
+    """A copy of the model, fine-tuned so that its samples get a higher reward, or by another loss.
+
+    Args:
+        model: From `load`, on the Flax back end. It stays as it was.
+        sources: As for `sample`.
+        references: As for `estimate`. A reward of your own, given as `metric`, needs none.
+        **options: The flags of `cpsbs train`. `eval_input` and `eval_references` are given as
+            `sources` and `references` are. With `output`, the model, the log and the checkpoints
+            are also written to that folder, and the same call again goes on from it.
+
+    Example:
+        >>> pair = ["Thank you."], ["Merci bien."]
+        >>> tuned = cpsbs_jax.train(model, *pair, loss="likelihood", steps=1)
+        >>> cpsbs_jax.score(tuned, *pair)[0].log_prob > cpsbs_jax.score(model, *pair)[0].log_prob
+        True
+    """
+    return trained(check_model(model), sources, references, TrainOptions.of(options))
 
 
 @takes(signatures.GenerateCall)

@@ -14,6 +14,7 @@ from cpsbs_jax.api import mbr as mbr
 from cpsbs_jax.api import rescore as rescore
 from cpsbs_jax.api import sample as sample
 from cpsbs_jax.api import score as score
+from cpsbs_jax.api import train as train
 from cpsbs_jax.api import versus as versus
 from cpsbs_jax.common.history import History as History
 from cpsbs_jax.common.history import PerInput as PerInput

@@ -22,6 +22,7 @@ from cpsbs_jax.tasks.mbr import ChoiceOptions
 from cpsbs_jax.tasks.rescore import Scorer
 from cpsbs_jax.tasks.score import EndOptions
 from cpsbs_jax.tasks.spending.budget import Spending
+from cpsbs_jax.tasks.train.options import Learning, Schedule
 from cpsbs_jax.tasks.verdicts import VerdictOptions
 
 Arguments = ParamSpec("Arguments")
@@ -82,6 +83,16 @@ class MbrCall(TableOptions, ChoiceOptions, GradingOptions, OutputOptions):
 class RescoreCall(FileOptions, ChoiceOptions, Resources, OutputOptions):
     samples: Stored[Sample]
     scorers: Sequence[Scorer]
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainCall(
+    TableOptions, Schedule, Learning, GradingOptions, Distribution, MethodOptions, Spending
+):
+    model: Model
+    sources: Sources
+    references: References | None = None
+    memory_gb: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -132,6 +132,19 @@ def test_a_page_shows_what_its_commands_print(commands, shown, cpsbs):
 
 @pytest.mark.slow
 @pytest.mark.torch
+def test_the_example_for_trl_runs(tmp_path, monkeypatch):
+    pytest.importorskip("trl")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    folder = write_causal(tmp_path / "model", "byte_level", architectures=["LlamaForCausalLM"])
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
+    (code,) = blocks("docs/training.md", "py")
+    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(folder)), {"__name__": __name__})
+    assert Path("tuned_in_trl/checkpoint-2/adapter_model.safetensors").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.torch
 def test_the_examples_for_pytorch_run(capsys):
     exec("\n".join(blocks("docs/models.md", "python")), {"__name__": __name__})
     printed = capsys.readouterr().out

@@ -13,8 +13,12 @@ from cpsbs_jax.records import paths
 from cpsbs_jax.records.by_input import AnyRecord, RunNotes
 from cpsbs_jax.records.jsonl import Stored, each_record, notes_of, to_json
 from cpsbs_jax.records.page.content import content
+from cpsbs_jax.records.page.training import training_page
 
-_OUR_PAGE = re.compile(rb'<!doctype html>.*?<main></main>\s<script type="application/json"', re.S)
+_OUR_PAGE = re.compile(
+    rb'<!doctype html>.*?<main(></main>\s<script type="application/json"| id="cpsbs-training">)',
+    re.S,
+)
 
 
 def report(
@@ -23,7 +27,7 @@ def report(
     """Writes one HTML page that needs no network.
 
     Args:
-        input: The records of one text-level call, or their file.
+        input: The records of one text-level call, or their file; or the folder of `train`.
         output: The page's path.
         encoding: That of the records' file.
         overwrite: Whether to replace a file that is no page of ours.
@@ -32,11 +36,21 @@ def report(
         >>> report(answers(model, questions, golds), "answers.html")
     """
     files = [input] if isinstance(input, str | os.PathLike) else []
-    paths.check_outputs([output], paths.with_notes(*files))
+    folder = paths.resolved(files[0]) if files and files[0] != "-" else None
+    held = list(folder.iterdir()) if folder and folder.is_dir() else []
+    # A page may lie in the folder that it is about.
+    read: list[paths.Name] = [
+        *paths.with_notes(*files),
+        *(file for file in held if file.suffix != ".html"),
+    ]
+    paths.check_outputs([output], read)
     title = Path(files[0]).name if files else Path(output).stem
     path = paths.resolved(output)
     is_ours = paths.has_content(path) and _OUR_PAGE.match(path.read_bytes()) is not None
-    text = page(list(each_record(input, encoding)), title, notes_of(input))
+    if folder and held:
+        text = training_page(folder)
+    else:
+        text = page(list(each_record(input, encoding)), title, notes_of(input))
     paths.write_text(output, text, overwrite or is_ours)
 
 
