@@ -47,9 +47,9 @@ class _Steps:
         folder.mkdir(parents=True, exist_ok=True)
         jax.monitoring.register_event_time_span_listener(self._note)
 
-    def _note(self, event: str, start: float, end: float, **_: object) -> None:
+    def _note(self, event: str, start_time: float, end_time: float, **_: object) -> None:
         if event.startswith("/jax/core/compile/"):
-            self._spans.append((start, end))
+            self._spans.append((start_time, end_time))
 
     def __call__(self, name: str, step: Callable[[], Result]) -> tuple[Result, float]:
         file = self._folder / f"{name}.pickle"

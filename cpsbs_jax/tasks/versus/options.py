@@ -13,6 +13,7 @@ from cpsbs_jax.strategies.options import DEFAULT_METHOD, MethodOptions
 from cpsbs_jax.tasks.estimate.options import EstimateOptions, EstimatorOptions
 from cpsbs_jax.tasks.spending.budget import MAX_BUDGET, Spending
 from cpsbs_jax.tasks.verdicts import VerdictOptions
+from cpsbs_jax.types import Strategy
 
 _BUDGET = Option(
     16,
@@ -50,6 +51,8 @@ class VersusOptions(EstimateOptions):
             raise ValueError("budget chooses k and repeats, so give one or the others")
         if len(listed(self.method.method)) != 1:
             raise ValueError("versus takes one method")
+        if isinstance(listed(self.method.method)[0], Strategy) and self.goes_by_budget:
+            raise ValueError("this strategy has its own k, so give repeats in place of a budget")
         if "kl" in listed(self.grading.metric):
             raise ValueError("versus gives kl beside every metric, so name another")
 
