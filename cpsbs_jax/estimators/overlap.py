@@ -164,7 +164,10 @@ class _Side(NamedTuple):
 
     def _among_draws(self, terms: np.ndarray) -> float:
         if self.draws.drawn.sum() > 1:
-            return single_run.variance_of(self.draws, terms)
+            # A prefix that was drawn early can leave several outputs, which then err together. So
+            # all of a drawn output's weight counts as at risk, as it would with replacement.
+            at_risk = np.where(self.draws.drawn, self.draws.weight, 0)
+            return single_run.variance_of(self.draws._replace(unseen=at_risk), terms)
         seen = terms.min(), terms.max()
         return single_run.single_run_interval(self.draws, terms, terms, seen).variance
 
