@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.rounding import save_rounded
 from cpsbs_jax.models import checkpoint
 from tests.support import ROOT
 from tests.vocabularies import write_causal
@@ -22,6 +23,7 @@ def test_links_lead_somewhere(page):
 
 GUIDES = ["tutorial", "samples", "evaluation", "comparing", "constraints", "servers", "gpu"]
 GUIDES += ["search", "training", "library", "cps"]
+ROUNDING = "benchmarks.rounding"
 ADDRESS = "http://localhost:8000"
 
 
@@ -38,11 +40,15 @@ def blocks(page, language):
 
 def commands_in(block):
     lines = block.replace("\\\n", " ").splitlines()
-    return [shlex.split(line, comments=True) for line in lines if "cpsbs " in line]
+    return [
+        shlex.split(line, comments=True) for line in lines if re.search(f"cpsbs |{ROUNDING} ", line)
+    ]
 
 
 def run(cpsbs, words, url=ADDRESS):
     """What a command prints."""
+    if ROUNDING in words:
+        return save_rounded(words[-2], Path(words[-1]))
     if words[0] == "echo":
         Path("piped").write_text(words[1])
     flags = (word.replace(ADDRESS, url) for word in words[words.index("cpsbs") + 1 :])
