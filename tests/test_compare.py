@@ -283,3 +283,11 @@ def test_the_records_of_versus_sum_up_as_those_of_compare_do(tmp_path):
     assert (ours.paired_by, ours.kl["estimate"]) == ("outputs", pytest.approx(0.2))
     save(tmp_path / "out", run)
     assert cpsbs_jax.read_records(tmp_path / "out") == run and run.summary.startswith("Fail: ")
+
+
+def test_a_pass_says_when_it_rests_on_an_assumed_range():
+    told = "With no known range, a pass assumes"
+    for metric, is_told in {"wer": True, "exact_match": False}.items():
+        run = exact([0.5] * 400, metric)
+        result = cpsbs_jax.compare(run, run, margin=0.1)
+        assert result[0].verdict == "pass" and (told in result.summary) == is_told

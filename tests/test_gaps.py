@@ -135,3 +135,19 @@ def test_a_forecast_says_what_settles_a_verdict():
     assert [with_budget(budget - 1), with_budget(budget)] == ["undecided", "pass"]
     assert [with_rows(rows * 9 // 10), with_rows(rows + 1)] == ["undecided", "pass"]
     assert remedy(mean_gap(np.zeros(40)), Margin(0.02)) == (None, pytest.approx(184, abs=4))
+
+
+def test_both_sides_may_part_on_an_output_that_no_shared_repeat_showed():
+    rng, repeats, held = np.random.default_rng(4), 20, []
+
+    def term(values):
+        mean, variance = values.mean(), values.var(ddof=1) / repeats
+        bracket = np.array([mean, mean])
+        return pooling.Term(mean, variance, repeats - 1, np.zeros(2), bracket, by_run=values)
+
+    for _ in range(300):
+        a = rng.uniform(50, 70, repeats)
+        b = a * (rng.random(repeats) > 0.05)
+        gaps = Gaps.between([term(a)], [term(b)], True, (0, 100))
+        held.append(holds(MeanGap(gaps, np.zeros(1), Scale((-100, 100))).interval(), 0.05 * 60))
+    assert np.mean(held) >= ENOUGH

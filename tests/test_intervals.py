@@ -9,6 +9,7 @@ import pytest
 
 import cpsbs_jax
 from cpsbs_jax import Estimate
+from cpsbs_jax.estimators.intervals.single_run import Draws, variance_of
 from tests.enumerable import Enumerable, coverage
 from tests.support import assert_mean, first_is_fast
 
@@ -115,3 +116,10 @@ def test_a_comparison_is_right_for_shared_keys_and_gains_from_them():
     assert coverage(intervals, 2 * TOY.expected(lambda text: text.count("a"))) >= 0.93
     alike, apart = (np.ptp(cpsbs_jax.compare(a, run(1, seed))[0].interval) for seed in (0, 1))
     assert alike < apart / 2
+
+
+def test_a_heavy_draw_does_not_hide_its_own_variance():
+    weight = np.array([[0.7, 0.1, 0.1, 0.1]])
+    every = np.array(list(itertools.product([-1.0, 1.0], repeat=4)))
+    found = [variance_of(Draws(weight, weight), values[None]) for values in every]
+    assert np.mean(found) == pytest.approx((every @ weight[0]).var())

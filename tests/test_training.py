@@ -48,6 +48,7 @@ def test_group_advantages(array):
     rewards = np.random.default_rng(0).normal(size=(2, 3, 4))
     plain = (rewards - rewards.mean(-1, keepdims=True)) / rewards.std(-1, keepdims=True)
     np.testing.assert_allclose(advantages(np.full((2, 3, 4), 7), rewards), plain, atol=1e-5)
+    assert not advantages([1, 1], [0.3, np.nextafter(np.float32(0.3), 1)]).any()
     # The mean is 0.2 and the spread 0.4.
     weights, rewards = [8, 2, 0], [0, 1, np.nan]
     np.testing.assert_allclose(advantages(weights, rewards), [-1.2, 1.2, 0], rtol=1e-5)

@@ -433,3 +433,8 @@ def test_a_task_of_lm_eval(cpsbs, tmp_path):
     assert {record.id for record in result} == {0, 1}
     mean = result.comparisons[0]
     assert mean.metric.startswith("exact_match,") and mean.kl["estimate"] > 0
+
+
+def test_a_cut_output_cannot_count_as_the_best():
+    with pytest.raises(ValueError, match="would take for the best"):
+        run(cut="wrong", lower_is_better=True, margin=0.1)

@@ -82,12 +82,17 @@ def _assumed_side(gap: Comparison) -> str:
     return " A higher figure is taken to be better." if is_assumed else ""
 
 
+def _assumed_range(gaps: Sequence[Comparison]) -> str:
+    told = " With no known range, a pass assumes that no value lies far from those seen."
+    return told * any(gap.assumes_range for gap in gaps)
+
+
 def _of_verdict(gap: Comparison) -> str:
     a, b = quoted(gap)
     claim = {PASS: "is not", FAIL: "is"}.get(gap.verdict or "", "may or may not be")
     opening = f"{str(gap.verdict).capitalize()}: {b} {claim} worse than {a}"
     sentences = f"{opening} by more than {_margin(gap)}. {_scores(gap)}.{_assumed_side(gap)}"
-    return f"{sentences} {remedy(gap)}".rstrip()
+    return f"{sentences}{_assumed_range([gap])} {remedy(gap)}".rstrip()
 
 
 def remedy(gap: Comparison) -> str:
@@ -146,7 +151,8 @@ def _of_several(firsts: Sequence[Comparison]) -> str:
     cut = " The length limit cut some outputs." * is_cut
     if not verdict:
         return f"{opening}. {told}{cut}"
-    return f"{told} These {opening}, with {_margin(first)}.{_assumed_side(first)}{cut}"
+    assumed = _assumed_side(first) + _assumed_range(firsts)
+    return f"{told} These {opening}, with {_margin(first)}.{assumed}{cut}"
 
 
 def outcome(gap: Comparison) -> str:

@@ -334,6 +334,7 @@ class Comparison:
     clearly_higher: list[int] = added(list)  # the same, where an input's interval excludes 0
     unknown: int | None = added()  # on how many a side has no figure. On the others they tie
     rows: list[ComparedRow] = added(list)  # the inputs that clearly moved, and then the largest
+    assumes_range: bool | None = added()  # a pass rests on a range that was guessed from the values
 
 
 @dataclasses.dataclass(frozen=True)

@@ -163,6 +163,7 @@ def _paired(a: Run, b: Run, ours: _Column, theirs: _Column) -> Paired:
         raise ValueError(f"{metric} has no values, or different lengths in {a.name} and {b.name}")
     seeds = a.setting("seed"), b.setting("seed")
     ranges = [column.within for column in (ours, theirs) if column.within]
+    within = (np.min(ranges), np.max(ranges)) if ranges else None
     cut = [float(np.mean([record.unfinished_mass or 0 for record in side])) for side in records]
 
     def row(place: int) -> ComparedRow:
@@ -177,11 +178,11 @@ def _paired(a: Run, b: Run, ours: _Column, theirs: _Column) -> Paired:
 
     return Paired(
         metric,
-        Gaps.between(terms[0], terms[1], shares_keys=None in seeds or seeds[0] == seeds[1]),
+        Gaps.between(terms[0], terms[1], None in seeds or seeds[0] == seeds[1], within),
         np.array([term.estimate for term in terms[0]]),
         np.array([term.estimate for term in terms[1]]),
         clusters_of(*records),
-        (np.min(ranges), np.max(ranges)) if ranges else None,
+        within,
         ours.name.unbiased and theirs.name.unbiased,
         list(dict.fromkeys(code for side in records for r in side for code in r.warnings)),
         (cut[0], cut[1]),

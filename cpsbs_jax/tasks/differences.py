@@ -10,9 +10,9 @@ import numpy as np
 from cpsbs_jax.estimators.intervals.bounds import Range
 from cpsbs_jax.estimators.intervals.error_bars import ROUNDING
 from cpsbs_jax.estimators.intervals.gaps import RISK, Gaps, MeanGap, Scale
-from cpsbs_jax.estimators.intervals.margin import UNDECIDED, Margin, remedy
+from cpsbs_jax.estimators.intervals.margin import PASS, UNDECIDED, Margin, remedy
 from cpsbs_jax.records import words
-from cpsbs_jax.records.by_input import RunNotes
+from cpsbs_jax.records.by_input import RunNotes, notes_part
 from cpsbs_jax.records.clusters import Clustered, clusters_of
 from cpsbs_jax.records.folders import shown_source
 from cpsbs_jax.records.kinds import (
@@ -137,7 +137,8 @@ def comparisons(
     if metrics[0].a.ndim == 1:
         intervals = metrics[0].gaps.each_interval(metrics[0].scale)
         first = with_rows(first, metrics[0].row_gaps, intervals, metrics[0].row, notes)
-    if margin := options.margin_for(first.metric):
+    cut = notes_part(notes[0], "settings").get("cut")
+    if margin := options.margin_for(first.metric, cut):
         first = _with_verdict(first, metrics[0].means(risk, unreached), margin)
     return [first, *records[1:]]
 
@@ -182,7 +183,10 @@ def _with_verdict(first: Comparison, means: list[MeanGap], margin: Margin) -> Co
         raise ValueError(f"--margin needs a metric that is one number, and {first.metric} is not")
     verdict = margin.verdict_on(means[0])
     budget, rows = remedy(means[0], margin) if verdict == UNDECIDED else (None, None)
-    return dataclasses.replace(first, verdict=verdict, budget_needed=budget, inputs_needed=rows)
+    assumes = (verdict == PASS and means[0].scale.is_assumed) or None
+    return dataclasses.replace(
+        first, verdict=verdict, budget_needed=budget, inputs_needed=rows, assumes_range=assumes
+    )
 
 
 def with_rows(

@@ -31,11 +31,19 @@ class VerdictOptions(Checked):
         if self.on_these_inputs and self.margin is None:
             raise ValueError("--on_these_inputs is for a verdict, so it needs --margin")
 
-    def margin_for(self, metric: str) -> Margin | None:
-        """The margin, if there is one, on the metric that decides. Call it before any decoding."""
+    def margin_for(self, metric: str, cut: object = None) -> Margin | None:
+        """The margin, if there is one, on the metric that decides. Call it before any decoding.
+
+        `cut` is the setting of that name, under which the outputs are graded.
+        """
         sign = words.better_sign(metric)
         if self.lower_is_better and sign == 1:
             raise ValueError(f"more of {metric} is better, so --lower_is_better does not fit it")
+        if self.lower_is_better and cut == "wrong" and not words.is_ours(metric):
+            raise ValueError(
+                "--cut=wrong gives a cut output the lowest value, "
+                "which --lower_is_better would take for the best"
+            )
         if self.margin is None:
             return None
         return Margin(self.margin, self.lower_is_better or sign == -1, self.on_these_inputs)

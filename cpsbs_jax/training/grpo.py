@@ -45,6 +45,8 @@ def group_advantages(log_weight: Numbers, reward: ArrayLike, scale: bool = True)
     rewards = xp.where(weight == 0, 0, rewards)
     heaviest = xp.take_along_axis(rewards, logs.argmax(axis=-1, keepdims=True), axis=-1)
     gap = xp.where(weight == 0, 0, rewards - heaviest)
+    # Scaling would turn a difference that is only rounding into a whole advantage.
+    gap = xp.where(abs(gap) <= 2 * xp.finfo(gap.dtype).eps * abs(heaviest), 0, gap)
     gap = gap - (weight * gap).sum(axis=-1, keepdims=True)
     if scale:
         gap = divided(gap, abs(gap).max(axis=-1, keepdims=True))  # so that no square overflows

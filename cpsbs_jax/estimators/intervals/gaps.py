@@ -10,7 +10,7 @@ from scipy import special
 
 from cpsbs_jax.estimators.intervals.bounds import Range
 from cpsbs_jax.estimators.intervals.pooling import Term
-from cpsbs_jax.estimators.intervals.single_run import MISSED_DRAWS, assumed_range
+from cpsbs_jax.estimators.intervals.single_run import MISSED_DRAWS, assumed_range, mostly_agree
 from cpsbs_jax.estimators.intervals.unseen_rows import reach_above
 
 # The chance that an interval misses. Divide it among all the intervals that must hold at once.
@@ -68,21 +68,29 @@ class Gaps:
         )
 
     @classmethod
-    def between(cls, a: Sequence[Term], b: Sequence[Term], shares_keys: bool) -> Self:
+    def between(
+        cls, a: Sequence[Term], b: Sequence[Term], shares_keys: bool, within: Range | None = None
+    ) -> Self:
         """a − b, from each side's own terms for the same rows.
 
         Runs that share their keys err together, or against each other. The variance is then that
-        of the repeats' differences, or else that at the worst correlation.
+        of the repeats' differences, or else that at the worst correlation. Repeats that
+        mostly agree do not show how far the two can part, so the metric's range, `within`, does.
         """
         ours, theirs = cls.of(a), cls.of(b)
+        excess = np.maximum(ours.excess, theirs.excess[:, ::-1])
         if shares_keys:
             variance = (np.sqrt(ours.variance) + np.sqrt(theirs.variance)) ** 2
             freedom = np.minimum(ours.freedom, theirs.freedom)
             for row, (one, other) in enumerate(zip(a, b, strict=True)):
                 runs = one.by_run, other.by_run
                 if runs[0] is not None and runs[1] is not None and len(runs[0]) == len(runs[1]):
-                    variance[row] = (runs[0] - runs[1]).var(axis=0, ddof=1) / len(runs[0])
-                    freedom[row] = len(runs[0]) - 1
+                    apart, count = runs[0] - runs[1], len(runs[0])
+                    variance[row], freedom[row] = apart.var(axis=0, ddof=1) / count, count - 1
+                    if mostly_agree(apart.ravel()):
+                        widest = Scale.of(within, np.array(runs)).span[1]
+                        missed = min(MISSED_DRAWS / count, 1) * widest
+                        excess[row] = np.maximum(excess[row], missed**2)
         else:
             both = np.array([ours.variance, theirs.variance])
             variance, freedom = _welch(both, np.array([ours.freedom, theirs.freedom]))
@@ -91,7 +99,7 @@ class Gaps:
             variance,
             freedom,
             ours.bias - theirs.bias,
-            np.maximum(ours.excess, theirs.excess[:, ::-1]),
+            excess,
             ours.bracket - theirs.bracket[:, ::-1],
             ours.bounds - theirs.bounds[:, ::-1],
             ours.weight,

@@ -120,10 +120,8 @@ def over_inputs(
         if not np.isfinite(values).all():  # one input's end is not known, so the mean's is not
             return (-np.inf, np.inf)[side]
         means = np.bincount(clusters, values) / sizes
-        # A large cluster draws the mean to itself, so it is measured against that of the others.
-        apart = means + (means - values.mean()) * (shares - 1 / count) / (1 - shares)
         _, *reach, _ = single_run.single_run_interval(
-            draws, means[None], apart[None], within or _range_of(values)
+            draws, means[None], means[None], within or _range_of(values)
         )
         return values.mean() + widening * (-reach[0], reach[1])[side]
 

@@ -140,8 +140,7 @@ def variance_of(draws: Draws, values: np.ndarray) -> float:
     """
     drawn = draws.drawn
     leverage, picked = (draws.weight * draws.unseen)[drawn] / len(drawn) ** 2, values[drawn]
-    gaps = picked - np.average(picked, weights=draws.unseen[drawn])
-    overall = float(leverage @ gaps**2) * len(picked) / (len(picked) - 1)
+    overall = float(leverage @ _squared_deviations(picked, draws.unseen[drawn]))
     if draws.rank is None or drawn.sum(axis=1).min() < 2:
         return overall
     run = np.nonzero(drawn)[0]
@@ -150,6 +149,17 @@ def variance_of(draws: Draws, values: np.ndarray) -> float:
     squares = (between * np.diff(picked[order]) ** 2 / 2)[np.diff(run[order]) == 0]
     trust = len(picked) / (len(picked) + _DOUBTED_DRAWS)
     return trust * float(squares.mean() * len(picked)) + (1 - trust) * overall
+
+
+def _squared_deviations(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """From the weighted mean, scaled so that each [n] has the expectation s².
+
+    A heavy draw pulls the mean to itself, and so would hide its own deviation. With equal weights
+    the scale is the usual n/(n − 1).
+    """
+    shares = weights / weights.sum()
+    left = (1 - shares) ** 2 + (shares @ shares - shares**2)
+    return (values - shares @ values) ** 2 / np.maximum(left, ROUNDING**2)
 
 
 def _of_one_draw(draws: Draws, values: np.ndarray, reach: float) -> float:

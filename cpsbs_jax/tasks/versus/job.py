@@ -48,7 +48,7 @@ class Versus(Job[Gap]):
         self.options, self.system, self.examples = self._a.options, self._a.system, self._a.examples
         self.records_per_input = len(self._a.metrics.named)
         self._metric = next(iter(self._a.metrics.named))  # the one that decides
-        self._margin = a.options.verdict.margin_for(self._metric)
+        self._margin = a.options.verdict.margin_for(self._metric, self.system.distribution.cut)
         can_grade = self._a.metrics.graders.can_grade
         self._counted = {e.line for e in self.examples if e.ids and can_grade(self._metric, e)}
         if self._margin and not self._counted:
@@ -205,10 +205,12 @@ class Versus(Job[Gap]):
             )
         if any(record.kl and record.kl["estimate"] is None for record in self._records):
             warnings.append("kl is infinite, and so is null: b cannot give some of a's outputs")
-        if any(record.a_unfinished_mass or record.b_unfinished_mass for record in self._records):
-            is_ours = None in (side.system.distribution.cut for side in (self._a, self._b))
-            effect = "the intervals allow for any grade" if is_ours else "they count as --cut says"
-            warnings.append(f"max_new_tokens cut some outputs, and {effect}")
+        for name, side in {"a": self._a, "b": self._b}.items():
+            if any(getattr(record, f"{name}_unfinished_mass") for record in self._records):
+                effect = "they count as --cut says"
+                if side.system.distribution.cut is None:
+                    effect = "the intervals allow for any grade"
+                warnings.append(f"the length limit cut some outputs of {name}, and {effect}")
         return warnings
 
     @property
