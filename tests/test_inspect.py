@@ -187,6 +187,8 @@ def ours():
             lambda: {"model": get_model("mockllm/model", config=GenerateConfig(best_of=2))},
             "best_of",
         ),
+        (lambda: {"epochs": inspect_ai.Epochs(2, "max")}, "cannot reduce by max"),
+        (lambda: {"epochs": inspect_ai.Epochs(2, "max"), "log_format": "json"}, "reduce by max"),
         (lambda: {"token_limit": 50}, "token_limit"),
         (lambda: {"system_message": "Be brief."}, "chat template"),
         (lambda: {"steps": [solver.use_tools(think()), ours()]}, "with tools"),

@@ -6,6 +6,8 @@ import math
 from collections.abc import Collection, Sequence
 
 import numpy as np
+from inspect_ai.log import read_eval_log_async
+from inspect_ai.log._samples import sample_active
 from inspect_ai.scorer import SampleScore, Score, Scorer, Target
 from inspect_ai.solver import TaskState
 from inspect_ai.util import registry_info
@@ -34,8 +36,10 @@ class WeightedScorer:
             raise ValueError(NO_CHOICES)
         checked = GradingOptions(metric_range=metric_range).metric_range
         self._given_range = (checked[0], checked[1]) if checked else None
+        self._checked_logs: set[str] = set()
 
     async def score(self, state: TaskState, target: Target) -> Score:
+        await self._refuse_other_reducers()
         sample = _drawn_for(state)
         texts = [completion_of(sample, hypothesis) for hypothesis in sample.hypotheses]
         graded: dict[str, Score] = {}
@@ -64,6 +68,17 @@ class WeightedScorer:
             for text, score in graded.items()
         ]
         return Score(value=estimate.estimate, metadata=packed(estimate) | {KEY: each_text})
+
+    async def _refuse_other_reducers(self) -> None:
+        """Epochs are averaged. Inspect tells a scorer nothing of its task, but the log does."""
+        active = sample_active()
+        if active is None or active.log_location in self._checked_logs:
+            return
+        header = await read_eval_log_async(active.log_location, header_only=True)
+        for reducer in header.eval.config.epochs_reducer or []:
+            if reducer != "mean":
+                raise ValueError(f"weighted averages the epochs, so it cannot reduce by {reducer}")
+        self._checked_logs.add(active.log_location)
 
     def _values(self, graded: Sequence[Score], outputs: Outputs) -> Values:
         """A text that got no score, or that our own limit cut, could have any value."""
