@@ -249,7 +249,7 @@ def test_an_interrupt_and_a_closed_pipe_end_quietly(cpsbs, small, end):
 
 def test_a_sweep_of_temperatures_compiles_nothing(cpsbs, small):
     cpsbs("sample", *small)
-    programs = compiled.advance._cache_size()
+    programs = compiled.advance.jitted._cache_size()
     for flag in ("--temperature=0.3", "--temperature=2", "--seed=9"):
         assert cpsbs("sample", *small, flag)[0] == 0
-    assert compiled.advance._cache_size() == programs
+    assert compiled.advance.jitted._cache_size() == programs

@@ -19,9 +19,9 @@ TOY = Enumerable([b" a", b" b", b" c"], depth=3)
 def test_calls_are_independent_and_compile_once():
     exact, sampler = TOY.outputs(), cpsbs_jax.Sampler(TOY.model, k=1, max_new_tokens=3)
     drawn = [tuple(sampler.draw([[1]])[0].hypotheses[0].tokens)]
-    programs = compiled.advance._cache_size(), compiled.admit._cache_size()
+    programs = compiled.advance.jitted._cache_size(), compiled.admit.jitted._cache_size()
     drawn += [tuple(sampler.draw([[1]])[0].hypotheses[0].tokens) for _ in range(199)]
-    assert (compiled.advance._cache_size(), compiled.admit._cache_size()) == programs
+    assert (compiled.advance.jitted._cache_size(), compiled.admit.jitted._cache_size()) == programs
     assert chi_square_p(drawn, exact) > LEVEL
     first = {token: sum(p for y, p in exact.items() if y[0] == token) for token in range(4)}
     together = {(a, b): first[a] * first[b] for a, b in itertools.product(first, repeat=2)}

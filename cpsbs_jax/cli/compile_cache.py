@@ -13,12 +13,19 @@ _DAMAGED = re.compile(r"Error (reading|writing) persistent compilation cache ent
 def set_up() -> None:
     import jax
 
+    from cpsbs_jax.common import kept
+
     chosen = os.environ.get("JAX_COMPILATION_CACHE_DIR")
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = home / "cpsbs_jax" if chosen is None else Path(chosen)
     if chosen is None:  # a folder that the user chose is theirs to bound
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_compilation_cache_max_size", MAX_BYTES)
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    is_local = chosen != "" and "://" not in (chosen or "")
+    if is_local and jax.config.values["jax_enable_compilation_cache"]:
+        kept.folder = folder / "traced"
     show = warnings.showwarning
 
     def mend_or_show(message: Warning | str, *where: object) -> None:

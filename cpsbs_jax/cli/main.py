@@ -6,6 +6,7 @@ may return an exit status.
 """
 
 import contextlib
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -32,7 +33,9 @@ def main() -> None:
     process.set_up()
     if sys.argv[1:2] == ["train"]:
         process.be_repeatable()
-    sys.exit(process.exit_status(lambda: dispatch(sys.argv[1:])))
+    status = process.exit_status(lambda: dispatch(sys.argv[1:]))
+    gc.freeze()  # or Python would search all of JAX for garbage on its way out
+    sys.exit(status)
 
 
 def dispatch(arguments: Sequence[str]) -> int | None:

@@ -1,5 +1,6 @@
 """What a command does to its process: signals, one-line errors and the compilation cache."""
 
+import gc
 import os
 import re
 import signal
@@ -17,6 +18,8 @@ def set_up() -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # Importing and tracing make many objects that live on, and each collection scans them all.
+    gc.set_threshold(200_000, 50, 100)
     compile_cache.set_up()
 
 

@@ -14,6 +14,7 @@ class Tuning(NamedTuple):
     first_room: int  # the tokens that a cache has room for, until an output outgrows it
     tokens_read: int  # of prompts, in one pass over the weights
     rows: int  # in a batch; more are no faster
+    least_rows_for_a_core: int  # with fewer, a batch of its own would wait for the weights
     batches_in_window: int  # the inputs of this many batches all finish before any is written
     scan_unroll: int
     trials: int  # of rejection sampling, in one trip of its loop
@@ -25,6 +26,7 @@ CPU = Tuning(
     first_room=256,
     tokens_read=256,
     rows=512,
+    least_rows_for_a_core=64,
     batches_in_window=4,
     scan_unroll=1,
     trials=1,
@@ -36,6 +38,7 @@ ACCELERATOR = Tuning(
     first_room=64,
     tokens_read=2048,
     rows=1024,
+    least_rows_for_a_core=1024,
     batches_in_window=8,
     scan_unroll=16,
     trials=16,

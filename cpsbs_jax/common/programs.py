@@ -9,6 +9,8 @@ from pathlib import Path
 
 import jax
 
+from cpsbs_jax.common import kept
+
 _MAPPINGS, _LIMIT = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 _MAPPINGS_OF_A_KERNEL = 3
 
@@ -26,3 +28,4 @@ def make_room() -> None:
     """
     if _LIMIT.exists() and _MAPPINGS_OF_A_KERNEL * kernels() > int(_LIMIT.read_text()) / 2:
         jax.clear_caches()
+        kept.forget()

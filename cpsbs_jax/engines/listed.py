@@ -8,8 +8,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
-from scipy import special
 
 from cpsbs_jax import steps
 from cpsbs_jax.data.example import Example
@@ -131,7 +131,7 @@ class ListedSampler(KeyedSampler):
             "valid": valid,
             "failed": np.zeros(runs, bool),
             "stepwise": None,
-            "report": {"log_ceiling": np.full(runs, special.logsumexp(log_probs))},
+            "report": {"log_ceiling": np.full(runs, scipy.special.logsumexp(log_probs))},
         }
         labels = [options[place].label for place in index[valid]]
         outputs = self._outputs(request.example, Beams(**fields), labels)
@@ -142,7 +142,7 @@ class ListedSampler(KeyedSampler):
         self, request: Request, seeds: Seeds, log_probs: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The option in each slot [runs, K], or −1, and its log-weight."""
-        strategy, total = self.strategy, special.logsumexp(log_probs)
+        strategy, total = self.strategy, scipy.special.logsumexp(log_probs)
         is_exact = strategy.distinct and strategy.unbiased and strategy.k >= log_probs.size
         if is_exact or total == -np.inf:
             index = np.tile(np.argsort(-log_probs, kind="stable"), (request.runs, 1))

@@ -12,7 +12,6 @@ from cpsbs_jax.engines.flax.model import FlaxModel
 from cpsbs_jax.engines.input_format import InputFormat, InputFormatKeywords
 from cpsbs_jax.engines.model import INSTALL, Model
 from cpsbs_jax.engines.options import CONCURRENCY, Resources
-from cpsbs_jax.engines.server.model import ServerModel, connect
 from cpsbs_jax.models.checkpoint import Checkpoint
 from cpsbs_jax.models.stored import Unsupported
 from cpsbs_jax.text.lines import check_segment
@@ -82,6 +81,8 @@ def load(
     arguments |= {"language": language, "source_language": source_language}
     arguments |= {"model_shards": model_shards, "date": input_format.get("date")}
     if server is not None:
+        from cpsbs_jax.engines.server.model import ServerModel, connect  # slow to import
+
         _refuse_with_server(arguments | {"backend": backend})
         arguments = {n: arguments[n] for n in ("model", "chat", "date")}
         arguments |= {"server": server, "served_model": served_model}

@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from cpsbs_jax.estimators.intervals import single_run
 from cpsbs_jax.estimators.intervals.bounds import Range, sure_bounds
@@ -107,7 +107,7 @@ def kl_divergence(a: Scored, b: Scored) -> Term | None:
 def _kl_term(log_ratio: np.ndarray) -> np.ndarray:
     """(p·log(p/q) − p + q)/(p + q), which is never negative."""
     finite = np.where(np.isfinite(log_ratio), log_ratio, 0)
-    return np.maximum(special.expit(log_ratio) * finite - np.tanh(log_ratio / 2), 0)
+    return np.maximum(scipy.special.expit(log_ratio) * finite - np.tanh(log_ratio / 2), 0)
 
 
 class _Side(NamedTuple):
@@ -139,7 +139,7 @@ class _Side(NamedTuple):
 
     def overlap(self, values: np.ndarray) -> np.ndarray:
         """u, shaped to multiply values [R, K, ...]."""
-        overlap = 2 * special.expit(-self.log_ratio)
+        overlap = 2 * scipy.special.expit(-self.log_ratio)
         return overlap.reshape(overlap.shape + (1,) * (values.ndim - 2))
 
     def mean(self, values: np.ndarray) -> np.ndarray:

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
-from scipy import special
 
 from cpsbs_jax.estimators.intervals.error_bars import error_bar
 
@@ -62,12 +62,12 @@ def weights_are_uneven(log_weight: np.ndarray) -> bool:
     """
     repeats = len(log_weight)
     total, error, _ = error_bar(np.exp(log_weight).sum(axis=1))
-    allowed = np.inf if error is None else special.stdtrit(repeats - 1, 0.9995) * error
+    allowed = np.inf if error is None else scipy.special.stdtrit(repeats - 1, 0.9995) * error
     missed = abs(total - 1) > np.clip(allowed, 1e-3, 0.2)
     return bool(missed or effective_sample_size(log_weight) < repeats / 2)
 
 
 def weights_are_unusable(log_weight: np.ndarray) -> bool:
     """Whether the mean total of weights [repeats, K], which should be 1, is off a hundredfold."""
-    log_total = special.logsumexp(log_weight) - np.log(len(log_weight))
+    log_total = scipy.special.logsumexp(log_weight) - np.log(len(log_weight))
     return bool(abs(log_total) > np.log(100))

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from sacrebleu.metrics import BLEU, CHRF
 
 from cpsbs_jax.text.scripts import composed
 
@@ -16,6 +15,8 @@ class CorpusScore:
     def __init__(
         self, name: str, tokenize: str, texts: Sequence[str], references: Sequence[list[str]]
     ):
+        from sacrebleu.metrics import BLEU, CHRF  # slow to import
+
         self._metric = BLEU(tokenize=tokenize, force=True) if name == "bleu" else CHRF()
         # A line with fewer references than another has None in the places of those it lacks.
         streams: list[list[str | None]] = [

@@ -3,10 +3,9 @@
 import functools
 import unicodedata
 from collections.abc import Callable, Sequence
-from typing import TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
-from sacrebleu.metrics import BLEU, CHRF
 
 from cpsbs_jax.common.plugins import import_function
 from cpsbs_jax.data.example import Example
@@ -15,6 +14,9 @@ from cpsbs_jax.grading.of_options import ACC_NORM
 from cpsbs_jax.grading.options import GradingOptions, Metric
 from cpsbs_jax.grading.users_metric import UsersMetric
 from cpsbs_jax.text.scripts import bleu_tokenizer, composed, words
+
+if TYPE_CHECKING:
+    from sacrebleu.metrics import BLEU, CHRF
 
 # (texts, their example) -> a number for each text. A user's metric may give vectors instead, or
 # anything else, so its values go through `as_numbers`.
@@ -28,8 +30,10 @@ RANGES[ACC_NORM] = 0.0, 1.0
 
 
 @functools.cache
-def scorer(name: str, tokenize: str = "13a") -> BLEU | CHRF:
+def scorer(name: str, tokenize: str = "13a") -> "BLEU | CHRF":
     """sacrebleu's metric with the settings of its `sentence_bleu` or `sentence_chrf`."""
+    from sacrebleu.metrics import BLEU, CHRF  # slow to import
+
     if tokenize not in BLEU.TOKENIZERS:
         raise ValueError(f"tokenize must be one of {', '.join(BLEU.TOKENIZERS)}; got {tokenize!r}")
     try:

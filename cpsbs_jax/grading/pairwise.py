@@ -1,12 +1,13 @@
 """sacrebleu's sentence BLEU and chrF for all pairs at once, from each string's n-grams."""
 
+from __future__ import annotations  # so that scipy.sparse loads only when it is used
+
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from sacrebleu.metrics import BLEU
-from scipy import sparse
+import scipy
 
 from cpsbs_jax.grading.metrics import ngrams, scorer
 
@@ -51,7 +52,7 @@ def aggregate_scores(
 
 
 class _Counts(NamedTuple):
-    held: list[sparse.csr_array]  # for each order, [distinct strings, features]
+    held: list[scipy.sparse.csr_array]  # for each order, [distinct strings, features]
     totals: np.ndarray  # [orders, distinct strings]: how many n-grams each has
     rows: list[int]  # the texts' places among those strings
     columns: list[int]  # the references'
@@ -60,8 +61,8 @@ class _Counts(NamedTuple):
 def _count(name: str, texts: Sequence[str], references: Sequence[str], tokenize: str) -> _Counts:
     metric = scorer(name, tokenize)
     place = {text: i for i, text in enumerate(dict.fromkeys([*texts, *references]))}
-    if isinstance(metric, BLEU):
-        units: list[Sequence] = [tuple(metric.tokenizer(text.rstrip()).split()) for text in place]
+    if name == "bleu":
+        units: list[Sequence] = [tuple(metric.tokenizer(text.rstrip()).split()) for text in place]  # type: ignore[union-attr]
     else:
         units = ["".join(text.split()) for text in place]
     orders = np.arange(1, 5 if name == "bleu" else 7)
@@ -73,7 +74,7 @@ def _count(name: str, texts: Sequence[str], references: Sequence[str], tokenize:
     )
 
 
-def _occurrences(units: list[Sequence], n: int) -> sparse.csr_array:
+def _occurrences(units: list[Sequence], n: int) -> scipy.sparse.csr_array:
     """[units, features], with a feature for each occurrence: min(a, b) is then a dot product."""
     features: dict[tuple, int] = {}
     indices: list[int] = []
@@ -83,10 +84,10 @@ def _occurrences(units: list[Sequence], n: int) -> sparse.csr_array:
         indices += [features.setdefault((g, i), len(features)) for g, c in counts for i in range(c)]
         ends.append(len(indices))
     ones = np.ones(len(indices), np.float32)
-    return sparse.csr_array((ones, indices, ends), (len(units), len(features) + 1))
+    return scipy.sparse.csr_array((ones, indices, ends), (len(units), len(features) + 1))
 
 
-def _matches(texts: sparse.csr_array, references: sparse.csc_array) -> np.ndarray:
+def _matches(texts: scipy.sparse.csr_array, references: scipy.sparse.csc_array) -> np.ndarray:
     """Clipped matches [texts, references], over only the features that these texts have."""
     used = np.unique(texts.indices)
     return (references[:, used] @ texts[:, used].T.toarray()).T.astype(np.float64, order="C")

@@ -5,8 +5,8 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
-from scipy.special import log_softmax
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ class ToyDecoder:
 
     def enumerate(self, params: Array, temperature: float = 1.0) -> dict[tuple[int, ...], float]:
         """Every sequence and its log-probability in float64, for an input of zeros."""
-        table = log_softmax(np.asarray(params, np.float64) / temperature, axis=1)
+        table = scipy.special.log_softmax(np.asarray(params, np.float64) / temperature, axis=1)
         sequences = {}
         pending: list[tuple[tuple[int, ...], int, float]] = [((), 0, 0.0)]
         while pending:

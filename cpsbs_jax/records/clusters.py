@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from cpsbs_jax.grading.corpus_scores import CorpusScore
 from cpsbs_jax.records.kinds import Answers, Decision, Estimate, Gap
@@ -37,8 +37,10 @@ def joined(inputs: Sequence[Ties]) -> np.ndarray:
         if tie
     ]
     ends = np.array(links, int).reshape(-1, 2).T
-    graph = sparse.coo_array((np.ones(len(links)), tuple(ends)), shape=(len(inputs), len(inputs)))
-    return sparse.csgraph.connected_components(graph, directed=False)[1]
+    graph = scipy.sparse.coo_array(
+        (np.ones(len(links)), tuple(ends)), shape=(len(inputs), len(inputs))
+    )
+    return scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
 
 
 class ClusteredScore(CorpusScore):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from cpsbs_jax.estimators.intervals.bounds import Range
 from cpsbs_jax.estimators.intervals.pooling import Term
@@ -169,7 +169,7 @@ def _term(figures: Mapping[str, Figure]) -> Term:
     with np.errstate(invalid="ignore"):  # an open side has no excess
         sides = np.maximum([bracket[0] - low, high - bracket[1]], 0)
     freedom = max(figures.get("runs", math.inf) - 1, 1)
-    student = special.stdtrit(min(freedom, 1e9), 0.975)
+    student = scipy.special.stdtrit(min(freedom, 1e9), 0.975)
     excess = np.fmax(sides**2 - student**2 * variance, 0)
     bounds = ends_of(figures["bounds"]) if figures.get("bounds") else None
     bias = np.array(figures.get("bias") or 0.0)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from cpsbs_jax.common import kept
 from cpsbs_jax.common.history import split_histories
 from cpsbs_jax.search import batch
 from cpsbs_jax.search.batch import Runs
@@ -74,8 +75,13 @@ def prefill_shapes(decoder: Decoder, params: PyTree, inputs: PyTree, steps: int)
 
 @functools.lru_cache(maxsize=64)
 def _prefill_shapes(decoder: Decoder, structure: PyTree, leaves: tuple, steps: int) -> Prefilled:
-    arguments = structure.unflatten(leaves)
-    return Prefilled(*jax.eval_shape(lambda p, x: decoder.prefill(p, x, steps), *arguments))
+    def trace() -> tuple[list[tuple], PyTree]:
+        arguments = structure.unflatten(leaves)
+        found = Prefilled(*jax.eval_shape(lambda p, x: decoder.prefill(p, x, steps), *arguments))
+        return [(x.shape, x.dtype) for x in jax.tree.leaves(found)], jax.tree.structure(found)
+
+    kinds, of_result = kept.recall(("prefill", decoder, structure, leaves, steps), trace)
+    return of_result.unflatten(jax.ShapeDtypeStruct(*kind) for kind in kinds)
 
 
 def shapes(stepper: Stepper, one: Prefilled, starts: Starts, count: int, room: int) -> Lanes:

@@ -5,11 +5,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import NamedSharding
 
+from cpsbs_jax.common.hardware import tuning
+from cpsbs_jax.common.kept import program
 from cpsbs_jax.engines.batched import Units
-from cpsbs_jax.engines.flax.devices import Devices
+from cpsbs_jax.engines.flax.devices import BY_TEAM, Devices
 from cpsbs_jax.engines.flax.shards import lane_specs
 from cpsbs_jax.engines.keys import keys_from
 from cpsbs_jax.search import batch, lanes
@@ -35,16 +39,33 @@ def starts_of(seed: Array, stream: Array, units: Units) -> Starts:
 
 
 def blank(devices: Devices, shapes: Lanes) -> Lanes:
+    """Lanes of these shapes, with nothing in them."""
+    if not (tuning().piecewise and devices.is_one_cpu and shapes.cache.entries):
+        return _blank(devices, *_described(shapes))
+    # Most of a pool is never written, and filling it with zeros would take seconds and gigabytes.
+    leaves, structure = jax.tree.flatten(shapes.cache.entries)
+    entries = jax.tree.unflatten(structure, [_unwritten(leaf.shape, leaf.dtype) for leaf in leaves])
+    rest = _blank(devices, *_described(shapes._replace(cache=shapes.cache.replace(entries=[]))))
+    return rest._replace(cache=rest.cache.replace(entries=devices.place(entries, BY_TEAM)))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _unwritten(shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """Memory as the system hands it out. On a CPU, `lax.empty` gives zeros."""
+    return buffer_callback(lambda context, array: None, jax.ShapeDtypeStruct(shape, dtype))()
+
+
+def _described(shapes: Lanes) -> tuple[jax.tree_util.PyTreeDef, tuple]:
     leaves, structure = jax.tree.flatten(shapes)
-    return _blank(devices, structure, tuple(leaves))
+    return structure, tuple(leaves)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@program(static=3)
 def _blank(devices: Devices, structure: jax.tree_util.PyTreeDef, leaves: tuple) -> Lanes:
     return _in_place(devices, lanes.blank(jax.tree.unflatten(structure, leaves)))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+@program(static=2, donated=2)
 def admit(
     decoder: Decoder,
     devices: Devices,
@@ -66,7 +87,7 @@ def admit(
     return _in_place(devices, devices.in_each_team(in_team, common, by_team))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+@program(static=2, donated=2)
 def advance(
     decoder: Decoder,
     devices: Devices,

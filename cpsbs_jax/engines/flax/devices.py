@@ -48,6 +48,10 @@ class Devices:
     def shards(self) -> int:
         return self.mesh.size // self.teams
 
+    @property
+    def is_one_cpu(self) -> bool:
+        return self.mesh.size == 1 and self.mesh.devices.item().platform == "cpu"
+
     def sharding(self, spec: PartitionSpec) -> NamedSharding:
         return NamedSharding(self.mesh, spec)
 

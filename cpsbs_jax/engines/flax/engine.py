@@ -1,6 +1,8 @@
 """Plans a Flax model's batches, and sends each unit to the scheduler for its prompt's length."""
 
+import copy
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import cast
 
@@ -10,7 +12,7 @@ from cpsbs_jax.common.hardware import rooms, tuning
 from cpsbs_jax.common.history import split_histories
 from cpsbs_jax.engines import memory
 from cpsbs_jax.engines.batched import capacity_of, refuse_server_settings
-from cpsbs_jax.engines.flax import prefilling
+from cpsbs_jax.engines.flax import cores, prefilling
 from cpsbs_jax.engines.flax.devices import EVERYWHERE
 from cpsbs_jax.engines.flax.network import Network
 from cpsbs_jax.engines.flax.padding import few_lengths
@@ -64,19 +66,34 @@ class FlaxEngine:
         rules.check()
         rules = rules.replace(target=self._devices.place(rules.target, EVERYWHERE))
         stepper = Stepper(self._network.decoder, self._network.placed_params, rules)
-        batch = self.batch
         numbers = np.uint32(seeds.seed), np.int32(seeds.stream)
         for length, units in self._by_length(requests).items():
-            costs, rows = self._costs(rules.strategy.k, length), batch.runs * rules.strategy.k
-            lanes_by_room = {
-                room: min(max(costs.units_that_fit(self._allowed, rows, room), 1), batch.units)
-                for room in rooms(rules.max_steps)
-            }
-            reader = self._reader(length)
-            scheduler = Scheduler(
-                stepper, self._devices, reader, lanes_by_room, batch.runs, numbers
-            )
-            yield from scheduler.run(units)
+            count, lanes_by_room = self._batches(rules, length)
+            common = lanes_by_room, self.batch.runs, numbers
+            schedulers = [
+                Scheduler(stepper, self._devices, copy.copy(self._reader(length)), *common)
+                for _ in range(min(count, len(units)))
+            ]
+            # Dealt out in advance, so that no rounding depends on which core was quicker.
+            batches = [each.run(units[n::count]) for n, each in enumerate(schedulers)]
+            yield from cores.side_by_side(batches)
+
+    def _batches(self, rules: Rules, length: int) -> tuple[int, dict[int, int]]:
+        """How many batches share the planned lanes and the memory, and each one's lanes by room."""
+        costs, rows = self._costs(rules.strategy.k, length), self.batch.runs * rules.strategy.k
+        units, working = self.batch.units, costs.fixed - self._network.resident_bytes
+
+        def lanes_that_fit(count: int, room: int) -> int:
+            allowed = self._allowed - (count - 1) * working
+            return costs.units_that_fit(allowed, rows, room) // count
+
+        count = min(cores.usable(), units) if self._devices.is_one_cpu else 1
+        count = max(min(count, units * rows // tuning().least_rows_for_a_core), 1)
+        while count > 1 and lanes_that_fit(count, rules.max_steps) < 1:
+            count -= 1
+        most = math.ceil(units / count)
+        sizes = rooms(rules.max_steps)
+        return count, {room: min(max(lanes_that_fit(count, room), 1), most) for room in sizes}
 
     def _by_length(self, requests: Sequence[Request]) -> dict[int, list[Unit]]:
         """The units for each padded length, in the order in which they are to start."""
@@ -92,13 +109,13 @@ class FlaxEngine:
         return groups
 
     def _reader(self, length: int) -> Reader:
+        """It has read no prompt, so no rounding depends on where a job was resumed. Use a copy."""
         if length not in self._readers:
             common = self._network.decoder, self._network.placed_params, self._devices, length
             if prefilling.reads_in_pieces(self._network.decoder):
                 self._readers[length] = PieceReader(*common, self._job_start)
             else:
                 self._readers[length] = Reader(*common, self._limit)
-        self._readers[length].restart()
         return self._readers[length]
 
     @functools.cached_property

@@ -1,6 +1,5 @@
 """Reads prompts a few at a time, and reads only once a start that they share."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from cpsbs_jax.common.hardware import tuning
+from cpsbs_jax.common.kept import program
 from cpsbs_jax.engines.flax.devices import BY_TEAM, Devices
 from cpsbs_jax.engines.flax.padding import SHORTEST, pad, padded_length
 from cpsbs_jax.engines.flax.shards import shared_specs
@@ -56,9 +56,6 @@ class Reader:
     def _most_at_once(self) -> int:
         return tuning().tokens_read // self._length
 
-    def restart(self) -> None:
-        """Forgets the prompts so far, so that no rounding depends on where a job was resumed."""
-
     def read(self, prompts: Sequence[Ids], upcoming: Sequence[Ids]) -> Prefilled:
         """The `prompts` of every team, side by side. The `upcoming` ones will be read next."""
         # Our encoders skip most of the padding.
@@ -91,16 +88,13 @@ class PieceReader(Reader):
             self.one.shared,
             specs,
         )
-        self._job_start = self._start = self._longer(_Start([], blank), job_start)
+        self._start = self._longer(_Start([], blank), job_start)
 
     def _most_at_once(self) -> int:
         return self._tokens_at_once() // SHORTEST
 
     def _tokens_at_once(self) -> int:
         return min(tuning().tokens_read, PAIRS_IN_PIECE // self._length)
-
-    def restart(self) -> None:
-        self._start = self._job_start
 
     def read(self, prompts: Sequence[Ids], upcoming: Sequence[Ids]) -> Prefilled:
         if upcoming or len(prompts) > 1:
@@ -122,7 +116,7 @@ class PieceReader(Reader):
         return _read_pieces(*fixed, self._params, span, start.shared, self._padded(prompts))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@program(static=4)
 def _read_whole(
     decoder: Decoder,
     devices: Devices,
@@ -138,7 +132,7 @@ def _read_whole(
     return _in_place(devices, devices.in_each_team(jax.vmap(one, (None, 0)), params, prompts))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@program(static=3)
 def _read_pieces(
     decoder: Transformer,
     devices: Devices,

@@ -59,8 +59,11 @@ class Scheduler:
         self._waiting.extend(units)
         self._example = pack([units[0].request], 1, self._runs)
         room = min(self._lanes_by_room)
-        self._state = compiled.blank(self._devices, self._shapes(room))
         self._held = [None] * (self._devices.teams * self._lanes_by_room[room])
+        shapes = self._shapes(room)
+        # The loop is the largest program, so it compiles while the others are made and run.
+        compiled.advance.prepare(*self._arguments_of_loop(shapes))
+        self._state = compiled.blank(self._devices, shapes)
         while self._waiting or any(self._held):
             self._fit_room()
             while self._waiting and max(map(len, self._free_lanes())) >= self._refill_size:
@@ -113,13 +116,14 @@ class Scheduler:
                 self._state = compiled.resume(self._devices, self._state, lane, *unit.paused)
             self._held[lane] = unit._replace(paused=None)
 
-    def _advance(self) -> Iterator[tuple[Request, Beams]]:
+    def _arguments_of_loop(self, state: Lanes) -> tuple:
         decoder, params, rules = self._stepper.decoder, self._stepper.params, self._stepper.rules
         held = self._devices.place(np.array([unit is not None for unit in self._held]), BY_TEAM)
         enough_free = np.int32(self._refill_size if self._waiting else self._lanes_in_team)
-        self._state, status = compiled.advance(
-            decoder, self._devices, self._state, params, rules, held, enough_free
-        )
+        return decoder, self._devices, state, params, rules, held, enough_free
+
+    def _advance(self) -> Iterator[tuple[Request, Beams]]:
+        self._state, status = compiled.advance(*self._arguments_of_loop(self._state))
         busy, steps, results = collect(status)
         for lane, unit in enumerate(self._held):
             if unit and busy[lane]:

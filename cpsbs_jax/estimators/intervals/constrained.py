@@ -1,7 +1,7 @@
 """Error bars under a constraint, where a run's weights sum to an estimate of its probability Z."""
 
 import numpy as np
-from scipy import special
+import scipy
 
 from cpsbs_jax.estimators.intervals import single_run
 from cpsbs_jax.estimators.intervals.bounds import Range, found_mass
@@ -25,7 +25,7 @@ def given_constraint(
     Its variance and its bias are the jackknife's, over the runs. There must be a survivor.
     With `plus_log_total`, log Ẑ is added with its own error, which turns −log p into the entropy.
     """
-    share, runs = special.softmax(sampled.log_weight), len(sampled.log_weight)
+    share, runs = scipy.special.softmax(sampled.log_weight), len(sampled.log_weight)
     values = values + sampled.log_mean_total if plus_log_total else values
     mean = np.tensordot(share, values, 2)
     pulls = np.einsum("rk,rk...->r...", share, values - mean)
@@ -49,7 +49,7 @@ def given_constraint(
         seen, centre = component[share > 0], run_values.mean()
         agree = single_run.all_agree(seen) and not plus_log_total
         variance = 0.0 if agree else (stretch * (run_values - centre)).var(ddof=1) / runs
-        reach = np.full(2, special.stdtrit(runs - 1, 0.975) * np.sqrt(variance))
+        reach = np.full(2, scipy.special.stdtrit(runs - 1, 0.975) * np.sqrt(variance))
         if draws.drawn.any():
             reach = np.maximum(reach, _by_the_draws(draws, component, within))
         low, high = within or single_run.assumed_range(seen)
@@ -93,7 +93,7 @@ def of_constraint(sampled: WeightedRuns) -> Finding:
         return Finding(ErrorBar(mean, bounds[1] / 4, (mean, bounds[1])), by_run, bounds)
     # Relative to the mean, as the square of a tiny probability would underflow.
     relative = (by_run / mean).std(ddof=1) / np.sqrt(runs)
-    reach = special.stdtrit(runs - 1, 0.975) * relative + ROUNDING * (1 - np.log(mean))
+    reach = scipy.special.stdtrit(runs - 1, 0.975) * relative + ROUNDING * (1 - np.log(mean))
     missed = _MISSED_IN_TOTAL * _relative_draws(sampled).typical_weight
     factor = max(np.exp(np.hypot(reach, missed) + relative**2), 1 + _overlooked(sampled))
     interval = np.asarray(mean * (1 - reach)), np.asarray(mean * factor)

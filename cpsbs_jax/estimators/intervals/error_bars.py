@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax.typing import ArrayLike
-from scipy import special
 
 # A weighted sum of float32 log-probabilities is good to about this share of its size.
 ROUNDING = 2e-6
@@ -52,7 +52,7 @@ def _traced(values: jax.Array, exact: bool) -> ErrorBar:
         return ErrorBar(mean, None, None)
     error: Any = values.std(axis=0, ddof=1) / len(values) ** 0.5
     differ = jnp.ptp(values, axis=0) > ROUNDING * jnp.abs(values).max(axis=0)
-    half = float(special.stdtrit(len(values) - 1, 0.975)) * error
+    half = float(scipy.special.stdtrit(len(values) - 1, 0.975)) * error
     half = jnp.where(differ, half, _UNSEEN if exact else jnp.nan) + ROUNDING * jnp.abs(mean)
     return ErrorBar(mean, error, (mean - half, mean + half))
 
@@ -72,5 +72,5 @@ def _only(
 def _interval(
     mean: np.ndarray, error: np.ndarray, freedom: ArrayLike
 ) -> tuple[np.ndarray, np.ndarray]:
-    half = special.stdtrit(freedom, 0.975) * error + ROUNDING * np.abs(mean)
+    half = scipy.special.stdtrit(freedom, 0.975) * error + ROUNDING * np.abs(mean)
     return mean - half, mean + half

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy import special
+import scipy
 
 from cpsbs_jax.estimators.intervals.bounds import Range
 from cpsbs_jax.estimators.intervals.pooling import Term
@@ -237,7 +237,7 @@ def _welch(variances: np.ndarray, freedoms: np.ndarray) -> tuple[np.ndarray, np.
 
 
 def _student(freedom: np.ndarray, risk: float) -> np.ndarray:
-    return special.stdtrit(np.minimum(freedom, _MOST_FREEDOM), 1 - risk / 2)
+    return scipy.special.stdtrit(np.minimum(freedom, _MOST_FREEDOM), 1 - risk / 2)
 
 
 def _with_bias(bracket: np.ndarray, bias: np.ndarray) -> np.ndarray:

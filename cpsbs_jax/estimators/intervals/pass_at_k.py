@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from cpsbs_jax.estimators.intervals.single_run import Draws
 
@@ -43,7 +43,7 @@ def pass_at_k(k: int, draws: Draws, right: np.ndarray) -> PassAtK:
         """Estimates of (b + L·q)^tries. Past n they take q^j as q^n, and as 1 − (j/n)·(1 − q^n)."""
         reach, share = min(sure_wrong + mass, 1.0), mass / (sure_wrong + mass)
         js = np.arange(min(count, tries) + 1)
-        chances = np.diff(special.bdtr(js, tries, min(share, 1.0)), prepend=0)
+        chances = np.diff(scipy.special.bdtr(js, tries, min(share, 1.0)), prepend=0)
         beyond = max(1 - chances.sum(), 0) * (tries > count)
         excess = max(tries * share - js @ chances, 0) / count * (tries > count)
         within, last = chances @ all_wrong[js], all_wrong[-1]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from cpsbs_jax.estimators.intervals import single_run
 from cpsbs_jax.estimators.intervals.bounds import Pair, Range
@@ -81,7 +81,7 @@ def _welch(terms: Sequence[Term]) -> tuple[np.ndarray, np.ndarray]:
     total = variances.sum(axis=0)
     shares = variances / np.where(total > 0, total, 1)
     inverse = np.tensordot([1 / term.freedom for term in terms], shares**2, 1)
-    return total, special.stdtrit(1 / np.maximum(inverse, 1e-9), 0.975) * np.sqrt(total)
+    return total, scipy.special.stdtrit(1 / np.maximum(inverse, 1e-9), 0.975) * np.sqrt(total)
 
 
 def _bar(terms: Sequence[Term], inputs: int, variance: np.ndarray, reach: np.ndarray) -> ErrorBar:
@@ -114,7 +114,7 @@ def over_inputs(
     draws = Draws(shares[None], shares[None])
     # Clusters of unequal sizes show their spread only as well as fewer equal ones would.
     freedom = max(1 / (shares @ shares) - 1, 1)
-    widening = special.stdtrit(freedom, 0.975) / special.stdtrit(count - 1, 0.975)
+    widening = scipy.special.stdtrit(freedom, 0.975) / scipy.special.stdtrit(count - 1, 0.975)
 
     def end(values: np.ndarray, side: int) -> float:
         if not np.isfinite(values).all():  # one input's end is not known, so the mean's is not

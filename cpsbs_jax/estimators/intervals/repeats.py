@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from cpsbs_jax.estimators import weighted
 from cpsbs_jax.estimators.intervals import single_run
@@ -91,7 +91,7 @@ def _spread(
     low, high = single_run.likely_range(seen, within)
     room = single_run.room_of(draws, values, (low, high))
     growth = min(draws.typical_weight, doubts.unseen_mass) * room * is_unsettled
-    student = special.stdtrit(runs - 1, 0.975) * error
+    student = scipy.special.stdtrit(runs - 1, 0.975) * error
     reach = single_run.score_reach(student, growth, doubts.unseen_mass * room)
     if doubts.missing:
         # Rare heavy runs hold the weight that is missing, and it may lie on any value.

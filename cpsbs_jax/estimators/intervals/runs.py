@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from cpsbs_jax.estimators.intervals.bounds import SLACK, Pair, Range, found_mass, sure_bounds
 from cpsbs_jax.estimators.intervals.error_bars import ROUNDING
@@ -38,7 +38,7 @@ class WeightedRuns(NamedTuple):
     def shares(self) -> np.ndarray:
         """What each slot [R, K] counts for in a mean."""
         if self.constrained:
-            return special.softmax(self.log_weight)
+            return scipy.special.softmax(self.log_weight)
         return np.exp(self.log_weight) / len(self.log_weight)
 
     @property
@@ -68,7 +68,7 @@ class WeightedRuns(NamedTuple):
     @property
     def log_mean_total(self) -> float:
         """log Ẑ, where Ẑ is the mean over runs of Σ weight."""
-        return float(special.logsumexp(self.log_weight) - np.log(len(self.log_weight)))
+        return float(scipy.special.logsumexp(self.log_weight) - np.log(len(self.log_weight)))
 
     @property
     def sure_mass(self) -> np.ndarray:
@@ -110,7 +110,7 @@ class WeightedRuns(NamedTuple):
     def with_sure_weights(self) -> "WeightedRuns":
         """Each sequence weighs its probability. The weights only share out the unseen mass."""
         sure = self.sure_mass / max(self.sure_mass.sum(), 1)
-        weight = sure + max(1 - sure.sum(), 0) * special.softmax(self.log_weight)
+        weight = sure + max(1 - sure.sum(), 0) * scipy.special.softmax(self.log_weight)
         with np.errstate(divide="ignore"):
             log_weight = np.log(len(weight) * weight)
         return self._replace(log_weight=log_weight, error_bars=ErrorBars.ONLY_BOUNDS)

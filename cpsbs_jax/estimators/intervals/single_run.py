@@ -5,10 +5,11 @@ dropped. The others are its draws: they stand for the mass r = w − p that was 
 they carry error.
 """
 
+import statistics
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from cpsbs_jax.estimators.intervals.bounds import Range
 from cpsbs_jax.estimators.intervals.error_bars import ROUNDING
@@ -19,7 +20,7 @@ ENOUGH_RUNS = 12
 _MOSTLY = 0.75
 # A few neighbours can agree by luck, so the overall variance counts as this many more draws.
 _DOUBTED_DRAWS = 12
-NORMAL_QUANTILE = float(special.ndtri(0.975))
+NORMAL_QUANTILE = statistics.NormalDist().inv_cdf(0.975)
 # One time in 40, all of the draws miss a kind of output that holds this many draws' weight.
 MISSED_DRAWS = float(np.log(40))
 
@@ -90,7 +91,7 @@ def single_run_interval(
         variance = 0.0
     is_unsettled = mostly_agree(values[drawn])
     lean = np.maximum(lean_of(draws, corrected), room if is_unsettled else 0)
-    student = special.stdtrit(freedom, 0.975) * np.sqrt(variance)
+    student = scipy.special.stdtrit(freedom, 0.975) * np.sqrt(variance)
     below, above = score_reach(student, draws.typical_weight * lean, draws.unseen_mass * room)
     return Spread(float(variance), float(below), float(above), is_unsettled)
 

@@ -9,7 +9,7 @@ is Clopper and Pearson's, and with many clusters it comes close to Student's.
 import math
 
 import numpy as np
-from scipy import optimize, special
+import scipy
 
 # The saddlepoint's pole is looked for between these distances from the largest value. The first is
 # in units of the values' size, and the second in those of their sum's standard deviation.
@@ -64,10 +64,10 @@ def _dirichlet_quantile(values: np.ndarray, times: np.ndarray, tail: float) -> f
         return top - scale * mean_below, root + math.log(curvature / root) / root
 
     def excess(log_distance: float) -> float:
-        return tilted(log_distance)[1] + special.ndtri(tail)
+        return tilted(log_distance)[1] + scipy.special.ndtri(tail)
 
     spread = np.sqrt(times @ (values / scale) ** 2)
     near, far = np.log(_NEAREST_POLE), np.log(_FARTHEST_POLE * spread)
     if excess(near) <= 0:
         return float(top)
-    return tilted(optimize.brentq(excess, near, far, xtol=1e-5))[0]
+    return tilted(scipy.optimize.brentq(excess, near, far, xtol=1e-5))[0]

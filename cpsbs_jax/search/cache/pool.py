@@ -71,7 +71,6 @@ class Pool(Cache):
 
     @classmethod
     def blank(cls, shapes: Cache) -> Self:
-        # Memory that is never written is never taken from the system.
         entries = jax.tree.map(lambda leaf: lax.empty(leaf.shape, leaf.dtype), shapes.entries)
         return zeros(shapes.replace(entries=[])).replace(entries=entries)
 

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse import csgraph
+import scipy
 
 from cpsbs_jax.targets.constraints.constraint import ACCEPTED, DEAD, UNREACHABLE
 
@@ -25,7 +24,7 @@ _FAR_ROUNDS = 64
 
 
 class Graph(NamedTuple):
-    mass: sparse.csr_array  # [states, states]: of the tokens that lead from one to the other
+    mass: "scipy.sparse.csr_array"  # [states, states]: of the tokens that lead between two
 
     @classmethod
     def of(
@@ -46,11 +45,13 @@ class Graph(NamedTuple):
             rows.append((mass[targets + 1], targets + 1))
         data, indices = map(np.concatenate, zip(*rows, strict=True))
         ends = np.cumsum([0, *(len(row[1]) for row in rows)])
-        return cls(sparse.csr_array((data, indices, ends), (len(table), len(table))))
+        return cls(scipy.sparse.csr_array((data, indices, ends), (len(table), len(table))))
 
     def distances(self, goals: np.ndarray) -> np.ndarray:
         """The fewest tokens from each state to any of the `goals`."""
-        steps = csgraph.dijkstra(self.mass.T.tocsr(), indices=goals, unweighted=True, min_only=True)
+        steps = scipy.sparse.csgraph.dijkstra(
+            self.mass.T.tocsr(), indices=goals, unweighted=True, min_only=True
+        )
         return np.where(np.isfinite(steps), steps, UNREACHABLE).astype(np.int32)
 
     def log_lookahead(self, goals: np.ndarray, distance: np.ndarray) -> np.ndarray:
@@ -75,8 +76,10 @@ class Graph(NamedTuple):
         while len(near) < HORIZON:
             near.append(one_more(near[-1]))
         # A far state's likeliest path starts its guess off.
-        costs = sparse.csr_array((1e-9 - log_chance.clip(max=0), (target, source)), self.mass.shape)
-        likeliest = far = -csgraph.dijkstra(costs, indices=goals, min_only=True)
+        costs = scipy.sparse.csr_array(
+            (1e-9 - log_chance.clip(max=0), (target, source)), self.mass.shape
+        )
+        likeliest = far = -scipy.sparse.csgraph.dijkstra(costs, indices=goals, min_only=True)
         for _ in range(_FAR_ROUNDS):
             far = one_more(far)
         # Every state that is not masked needs a positive guess.

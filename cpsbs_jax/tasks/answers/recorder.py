@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
-from scipy import special
+import scipy
 
 from cpsbs_jax.common.checked import listed
 from cpsbs_jax.data.example import Example
@@ -84,7 +84,9 @@ class AnswersRecorder(Recorder[Answers]):
             record,
             answers=_listed_answers(mass, answers, graded),
             majority=mass.most_common(1)[0][0] if mass else None,
-            entropy=float(special.entr(np.array([*mass.values(), no_answer]) / shares.sum()).sum()),
+            entropy=float(
+                scipy.special.entr(np.array([*mass.values(), no_answer]) / shares.sum()).sum()
+            ),
             no_answer_mass=no_answer,
             unfinished_mass=graded.cut_mass,
             unseen_mass=runs.unseen_mass,
