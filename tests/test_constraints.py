@@ -131,6 +131,18 @@ def test_bounds_hold_where_probabilities_underflow(temperature):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("seed", range(24))
+def test_intervals_cover_on_very_sharp_models(seed):
+    """The runs mostly agree there, and a few unlikely draws hold what they lack."""
+    toy = Enumerable(seed=seed, sharpness=(3, 6, 10)[seed % 3])
+    a, b = np.random.default_rng(seed).choice(list("abcde"), 2, replace=False)
+    regex = (f".*{a} {b}.*", f".*{a}", f".*{a}.*{b}.*", f"[^{a}]*{b}")[seed % 4]
+    exact = toy.expected(lambda text: bool(re.fullmatch(regex, text)))
+    found = cpsbs_jax.estimate(toy.model, [[1]] * 100, regex=regex, budget=16, max_new_tokens=5)
+    assert coverage([each.interval for each in found], exact) >= 0.9
+
+
+@pytest.mark.slow
 def test_intervals_cover_when_most_draws_end_badly():
     """One likely output, and many first tokens of which few go on to end."""
     toy = Enumerable([b"%03d" % n for n in range(301)], depth=2)

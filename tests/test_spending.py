@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import cpsbs_jax
 from cpsbs_jax.strategies import Pivotal
 from cpsbs_jax.strategies.floor_pivotal import FloorAndWanted, FloorPivotal
+from cpsbs_jax.tasks.pipeline.graded import Graded
 from cpsbs_jax.tasks.spending.forecast import shares
 from tests import toys
 from tests.enumerable import Enumerable, coverage
@@ -66,9 +68,8 @@ def test_a_gold_answer_is_kept_for_sure():
         assert values == pytest.approx([exact] * 8, rel=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("goal", "trials"), [(0.02, 30), pytest.param(0.004, 30, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("goal", "trials"), [(0.02, 150), (0.004, 30)])
 def test_the_error_is_reached_with_no_bias_and_few_tokens(goal, trials):
     chances, lengths = np.transpose(
         [TOY.expected(lambda t: [ends_in_a(t), len(t) / 2], k) for k in range(6)]
@@ -84,6 +85,22 @@ def test_the_error_is_reached_with_no_bias_and_few_tokens(goal, trials):
         assert any("corpus_error" in line for line in each["warnings"]) == (own > goal)
     samples = 1.96**2 * np.mean(chances * (1 - chances)) / len(KINDS) / goal**2
     assert np.mean([each["model_rows"] for each in runs]) < samples * lengths[KINDS].sum()
+
+
+@pytest.mark.parametrize("kind", [4, pytest.param(0, marks=pytest.mark.slow)])
+def test_a_pilot_that_counts_leaves_no_bias(kind):
+    """Each input's own pilot has a large say in the size of its second round here."""
+    truth = TOY.expected(ends_in_a, kind)
+    options = OPTIONS | {"metric": ends_in_a, "corpus_error": 0.11}
+    with mock.patch.object(
+        Graded, "with_pilot", autospec=True, side_effect=Graded.with_pilot
+    ) as joined:
+        runs = [cpsbs_jax.estimate(MODEL, [[kind]] * 4, seed=n, **options) for n in range(100)]
+    assert joined.call_count == 400
+    means = [each.notes["corpus_means"][0] for each in runs]
+    assert_mean([mean.estimate for mean in means], truth)
+    assert coverage([mean.interval for mean in means], truth) >= 0.93
+    assert coverage([record.interval for each in runs for record in each], truth) >= 0.93
 
 
 def test_an_error_past_the_budget_says_what_was_reached():

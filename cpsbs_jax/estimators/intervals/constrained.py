@@ -14,6 +14,8 @@ from cpsbs_jax.estimators.intervals.single_run import MISSED_DRAWS, NORMAL_QUANT
 _DIED_OUT = 0.05
 # In draws. Outputs that were missed mostly stand in for others, so they move the total less.
 _MISSED_IN_TOTAL = 2
+# With this many draws of equal weight, the runs may have missed as much as they found.
+_FEW_DRAWS = 12
 _EXACT = Spread(0.0, 0.0, 0.0)
 
 
@@ -77,8 +79,8 @@ def _by_the_draws(draws: Draws, values: np.ndarray, within: Range | None) -> np.
 def of_constraint(sampled: WeightedRuns) -> Finding:
     """The constraint's probability, as the mean over runs of Σ weight.
 
-    Rare large weights skew it to the right, so the interval reaches up on a logarithmic scale: by
-    Student's factor, by the weight of the draws that may have been missed, and by the skew.
+    The interval reaches both ways by Student's factor, and by the weight of the draws that may have
+    been missed. Rare large weights skew it to the right, so it reaches up on a logarithmic scale.
     """
     by_run = np.exp(sampled.log_weight).sum(axis=1)
     runs, mean = len(by_run), by_run.mean()
@@ -96,9 +98,11 @@ def of_constraint(sampled: WeightedRuns) -> Finding:
     reach = scipy.special.stdtrit(runs - 1, 0.975) * relative + ROUNDING * (1 - np.log(mean))
     missed = _MISSED_IN_TOTAL * _relative_draws(sampled).typical_weight
     factor = max(np.exp(np.hypot(reach, missed) + relative**2), 1 + _overlooked(sampled))
-    interval = np.asarray(mean * (1 - reach)), np.asarray(mean * factor)
-    if relative <= ROUNDING and not missed:
-        interval = bounds  # runs that kept the same sequences are no proof that none is missing
+    interval = np.asarray(mean * (1 - np.hypot(reach, missed))), np.asarray(mean * factor)
+    if (relative <= ROUNDING and not missed) or mean > ceiling:
+        # Runs that kept the same sequences are no proof that none is missing, and an estimate
+        # past the ceiling is known to be off.
+        interval = bounds
     bounds = holding(bounds, mean)
     bar = ErrorBar(mean, mean * relative, holding(inside(interval, bounds), mean))
     return Finding(bar, by_run, bounds)
@@ -113,15 +117,20 @@ def _relative_draws(sampled: WeightedRuns) -> Draws:
 
 
 def _overlooked(sampled: WeightedRuns) -> float:
-    """Over Ẑ: what may have been missed if the draws all but died out, and otherwise 0.
-
-    Then the runs agree only because they keep the same likely sequences. n draws from the dropped
-    mass can all miss a few n-ths of it. For a rare constraint that is far above Ẑ and says nothing,
-    so it counts up to Ẑ.
-    """
+    """Over Ẑ: what the runs may have missed, where they agree as they keep the same sequences."""
     if sampled.log_total == np.inf:
         return 0.0
     draws, dropped = _relative_draws(sampled), max(1 - sampled.sure_mass.sum(), ROUNDING)
-    log_missed = np.log(MISSED_DRAWS / draws.weight.size * dropped) + sampled.log_total
-    missed = float(np.exp(min(log_missed - sampled.log_mean_total, 0)))
-    return missed if draws.unseen_mass < _DIED_OUT * missed else 0.0
+    log_dropped = np.log(dropped) + sampled.log_total - sampled.log_mean_total
+
+    def missed_by(count: float, most: float) -> float:
+        """n draws can all miss a few n-ths of the dropped mass. For a rare constraint that is far
+        above Ẑ and says nothing, so it counts up to `most`."""
+        return float(np.exp(min(np.log(min(MISSED_DRAWS / count, 1)) + log_dropped, np.log(most))))
+
+    # On a very sharp model a few draws hold all the weight, and they are all the evidence there is.
+    unseen = draws.unseen[draws.drawn]
+    few = unseen.sum() ** 2 / (unseen @ unseen) if unseen.size else 1.0
+    by_few = missed_by(few, (_FEW_DRAWS / few) ** 3)
+    by_all = missed_by(draws.weight.size, 1.0)
+    return max(by_few, by_all if draws.unseen_mass < _DIED_OUT * by_all else 0.0)

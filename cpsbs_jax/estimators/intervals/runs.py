@@ -115,5 +115,24 @@ class WeightedRuns(NamedTuple):
             log_weight = np.log(len(weight) * weight)
         return self._replace(log_weight=log_weight, error_bars=ErrorBars.ONLY_BOUNDS)
 
+    def as_one_run(self, stake: float, first_rank: int) -> "WeightedRuns":
+        """All slots side by side [1, R·K], whose weights sum to `stake` times the runs' mean.
+
+        Runs that have their own error bar can then stand beside others of another width.
+        """
+        runs, width = self.log_weight.shape
+        ranks = np.zeros((runs, width), int) if self.rank is None else self.rank
+        by_slot = {
+            "log_prob": self.log_prob,
+            "log_weight": self.log_weight + np.log(stake / runs),
+            "identity": self.identity,
+            "rank": first_rank + width * np.arange(runs)[:, None] + ranks,
+            "by_chance": self.draws.unseen * stake / runs,
+        }
+        return self._replace(
+            **{name: figures.reshape(1, -1) for name, figures in by_slot.items()},  # type: ignore[arg-type]
+            lost_mass=np.array([stake * self.mean_lost_mass]),
+        )
+
     def bounds(self, values: np.ndarray, within: Range | None) -> Pair | None:
         return within and sure_bounds(self.sure_mass, values, within)

@@ -58,6 +58,27 @@ class Graded(NamedTuple):
             complaint = f"line {example.line}: a metric must always give as many numbers"
             raise ValueError(complaint) from None
 
+    def with_pilot(self, pilot: "Graded", stake: float) -> "Graded":
+        """One run whose every sum is stake·pilot + (1 − stake)·this.
+
+        That is unbiased, however the pilot sized this round, if `stake` was fixed before the pilot.
+        """
+        rounds = (
+            pilot._replace(runs=pilot.runs.as_one_run(stake, 0)),
+            self._replace(runs=self.runs.as_one_run(1 - stake, pilot.cut.size)),
+        )
+
+        def side_by_side(*tables: np.ndarray) -> np.ndarray:
+            if not isinstance(tables[0], np.ndarray) or tables[0].ndim < 2:
+                return tables[0]
+            return np.concatenate([each.reshape(1, -1, *each.shape[2:]) for each in tables], axis=1)
+
+        both = jax.tree.map(side_by_side, *rounds)
+        return both._replace(
+            runs=both.runs._replace(lost_mass=sum(each.runs.lost_mass for each in rounds)),  # type: ignore[arg-type, misc]
+            hides_tokens=np.array([self.hides_tokens.any() or pilot.hides_tokens.any()]),
+        )
+
     @property
     def cut_mass(self) -> float:
         return float(self.runs.shares[self.cut].sum()) if self.cut.any() else 0.0

@@ -25,7 +25,7 @@ from cpsbs_jax.tasks.pipeline.graded import Graded
 from cpsbs_jax.tasks.pipeline.options import EvaluationOptions
 from cpsbs_jax.tasks.pipeline.recorder import Record, Recorder
 from cpsbs_jax.tasks.spending.budget import Portion, split_for
-from cpsbs_jax.tasks.spending.spender import Spender
+from cpsbs_jax.tasks.spending.spender import Spender, Work
 
 Options = TypeVar("Options", bound=EvaluationOptions)
 # A pilot's interval is itself uncertain, so an input gets this many times what it asks for.
@@ -34,7 +34,7 @@ _MARGIN = 2
 
 class Evaluation(Job[Record]):
     options: EvaluationOptions
-    _spender: Spender | None = None  # under `corpus_error`
+    _spender: Spender[Record] | None = None  # under `corpus_error`
     _task: Borrowed | None = None  # under `lm_eval_task`
 
     def __init__(
@@ -77,8 +77,9 @@ class Evaluation(Job[Record]):
             counted = [e for e in self.examples if e.ids and metrics.graders.can_grade(first, e)]
             if not counted and any(example.ids for example in self.examples):
                 raise ValueError("corpus_error needs gold answers, or a metric of your own")
+            work = Work(self._of_portions, self._records_of, metrics.range_of(first))
             self._spender = Spender(
-                system, self.examples, counted, options.spending, options.method.k
+                system, self.examples, counted, options.spending, options.method.k, work
             )
 
     def _drawing(self, k: int, runs: int) -> dict[str, Drawing]:
@@ -110,9 +111,7 @@ class Evaluation(Job[Record]):
     def records(self, skip: int = 0) -> Iterator[list[Record]]:
         if self.saved:
             return self._of_saved(self.saved, skip)
-        return (
-            self._spender.records(skip, self._of_portions) if self._spender else self._drawn(skip)
-        )
+        return self._spender.records(skip) if self._spender else self._drawn(skip)
 
     def _of_saved(self, saved: Saved, skip: int) -> Iterator[list[Record]]:
         recorder, method = self._recorder, saved.typical.method
@@ -146,13 +145,13 @@ class Evaluation(Job[Record]):
 
     def _of_portions(
         self, k: int, portions: Mapping[int, Portion], stream: Stream
-    ) -> dict[int, list[Record]]:
-        ((method, draw),) = self._drawing(k, 1).items()
-        graded = draw(portions, stream)
-        return {
-            line: self._recorder.records(self.examples[line - 1], {method: graded.get(line)})
-            for line in portions
-        }
+    ) -> dict[int, Graded]:
+        (draw,) = self._drawing(k, 1).values()
+        return draw(portions, stream)
+
+    def _records_of(self, line: int, graded: Graded | None) -> list[Record]:
+        (method,) = self._drawing(self.options.method.k, self.options.spending.repeats)
+        return self._recorder.records(self.examples[line - 1], {method: graded})
 
     @property
     def progress(self) -> str:

@@ -9,17 +9,48 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cpsbs_jax.estimators.intervals.bounds import Range
 from cpsbs_jax.estimators.intervals.pooling import Term
 from cpsbs_jax.estimators.intervals.single_run import MISSED_DRAWS, NORMAL_QUANTILE
 
-LEAST_EFFORT = 4
+LEAST_EFFORT, _PILOT_EFFORT = 4, 8.0
+# A pilot with less weight saves nothing, and on a peaked input its error would outweigh the rest.
+_LEAST_STAKE = 0.1
 _STEP = 2 ** (1 / 8)  # between the efforts that are tried
 # The inputs to come are planned for this many standard errors more than their expected variance.
-_CAUTION, _LEAST_VARIATION = 1.5, 0.35
+# Until the last group it is less, as later groups can make up for bad luck.
+_CAUTION, _EARLY_CAUTION, _LEAST_VARIATION = 1.25, 0.25, 0.35
 # After bad luck, the inputs to come keep this much of their share. More effort would be wasted.
 _LEAST_SHARE = 0.5
-# A rare outcome adds both variance and excess when it shows. This leaves room for two of them.
-_ROOM = 2
+# A rare outcome adds both variance and excess when it shows. This leaves some room for that.
+_ROOM = 1.25
+
+
+class FirstRound(NamedTuple):
+    """The first pilot of an input, and the weight that it has in that input's estimate."""
+
+    effort: float
+    stake: float
+
+    def rest_of(self, whole: float) -> float:
+        """The effort e of the round that follows, from stake²/effort + (1 − stake)²/e = 1/whole."""
+        left = max(1 / whole - self.stake**2 / self.effort, 1 / (4 * whole))
+        return (1 - self.stake) ** 2 / left
+
+
+def enough_effort(within: Range | None, inputs: int, goal: float) -> float:
+    """The most plain samples that an input could need: a metric's range bounds its variance."""
+    if within is None or not inputs:
+        return np.inf
+    span = (within[1] - within[0]) / goal
+    return ((NORMAL_QUANTILE * span / 2) ** 2 + MISSED_DRAWS * span) / inputs
+
+
+def first_round(enough: float) -> FirstRound:
+    effort = float(np.clip(enough / 12, LEAST_EFFORT, _PILOT_EFFORT))
+    # The best stake is the pilot's share of all the effort, which is mostly well under `enough`.
+    stake = min(1.75 * effort / enough, 0.5)
+    return FirstRound(effort, stake if stake >= _LEAST_STAKE else 0.0)
 
 
 class Observed(NamedTuple):
@@ -42,9 +73,13 @@ class Forecast:
     """The corpus interval's reach at the end, if the `left` inputs get a given effort.
 
     `done` are the inputs that count. Those `ahead` are pilot runs on inputs that are still to come.
+    No input needs more effort than `enough`, unless some values are in doubt.
     """
 
-    def __init__(self, done: Sequence[Observed], ahead: Sequence[Observed], left: int):
+    def __init__(
+        self, done: Sequence[Observed], ahead: Sequence[Observed], left: int, enough: float
+    ):
+        self._enough = enough
         self._left, self._inputs = left, len(done) + left
         self._guides = [guide for guide in (done, ahead) if guide]
         self._variance = sum(seen.variance for seen in done)
@@ -57,14 +92,15 @@ class Forecast:
         square = NORMAL_QUANTILE**2 * (self._variance + variance) + max(self._excess, excess)
         return (square**0.5 + self._doubt) / self._inputs
 
-    def effort_for(self, goal: float, most: float) -> float:
+    def effort_for(self, goal: float, most: float, is_last: bool = True) -> float:
         """The least effort, up to `most`, with which the reach should be within `goal`."""
+        most = most if self._doubt else min(most, max(self._enough, LEAST_EFFORT))
         allowed = max(goal * self._inputs - self._doubt, goal * self._inputs / 2) ** 2
         unspent = allowed - NORMAL_QUANTILE**2 * self._variance - self._excess
         unspent = max(unspent, _LEAST_SHARE * allowed * self._left / self._inputs)
         effort = float(LEAST_EFFORT)
         while effort < most:
-            variance, excess = self._to_come(effort, _CAUTION)
+            variance, excess = self._to_come(effort, _CAUTION if is_last else _EARLY_CAUTION)
             if NORMAL_QUANTILE**2 * variance + max(_ROOM * excess - self._excess, 0) <= unspent:
                 break
             effort *= _STEP

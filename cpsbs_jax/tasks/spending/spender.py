@@ -1,13 +1,14 @@
 """Shares out the work between the inputs, so that the corpus mean is known to ±`corpus_error`.
 
 The inputs run in groups, in their order. A group's effort is chosen from the groups before it, and
-from pilot runs that are set aside. No estimate has a say in its own size, so each stays unbiased.
+from pilot runs. The first pilot counts too, with a weight that is fixed before it is drawn. No run
+has a say in its own size or weight, so each estimate stays unbiased.
 """
 
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,12 +16,14 @@ from cpsbs_jax.common.hardware import agreed
 from cpsbs_jax.data.example import Example
 from cpsbs_jax.engines.keys import Stream
 from cpsbs_jax.engines.system import System
+from cpsbs_jax.estimators.intervals.bounds import Range
 from cpsbs_jax.records.kinds import Answers, Estimate
 from cpsbs_jax.records.terms import terms_of
+from cpsbs_jax.tasks.pipeline.graded import Graded
 from cpsbs_jax.tasks.spending.budget import LEAST_CONSTRAINED_RUNS, Portion, Spending
-from cpsbs_jax.tasks.spending.forecast import Forecast, Observed, shares
+from cpsbs_jax.tasks.spending.forecast import Forecast, Observed, enough_effort, first_round, shares
 
-_PILOT_INPUTS, _PILOT_EFFORT = 16, 8.0
+_PILOT_INPUTS = 16
 # From this effort on, a pilot of an eighth of it says enough of each input to pay for itself.
 _SHARED_FROM, _PILOT_PART = 48, 8
 _LEAST_WIDTH = 16
@@ -30,11 +33,18 @@ _SEQUENCES_AT_ONCE = 4096  # their records are written before any more begin
 _FIRST_GROUP, _LARGEST_GROUP = 32, 256
 
 Record = TypeVar("Record", Estimate, Answers)
-# (the width, the portions by line, the stream) -> each line's records
-Measure = Callable[[int, Mapping[int, Portion], Stream], Mapping[int, list[Record]]]
 
 
-class Spender:
+class Work(NamedTuple, Generic[Record]):
+    """What the job does for the spender."""
+
+    # (the width, the portions by line, the stream) -> the runs of each line that is not blank
+    draw: Callable[[int, Mapping[int, Portion], Stream], Mapping[int, Graded]]
+    records: Callable[[int, Graded | None], list[Record]]  # of a line
+    within: Range | None  # the first metric's range
+
+
+class Spender(Generic[Record]):
     def __init__(
         self,
         system: System,
@@ -42,6 +52,7 @@ class Spender:
         counted: Sequence[Example],
         spending: Spending,
         widest: int,
+        work: Work[Record],
     ):
         """`counted` are the examples that have a term in the mean."""
         assert spending.corpus_error is not None
@@ -51,28 +62,38 @@ class Spender:
         self._widest, self._budget = widest, widest * spending.repeats
         self._most = self._budget * (1 if self._constrained else _EFFORT_PER_SLOT)
         self._done: dict[int, Observed] = {}
-        self.progress = ""
+        self._work, self.progress = work, ""
+        within = None if self._constrained else work.within  # a ratio's variance has no bound
+        self._enough = enough_effort(within, len(counted), self._goal)
+        self._first = first_round(self._enough)
+        self._piloted: Mapping[int, Graded] = {}  # the first pilot's runs, where they count
 
     def note(self, record: Estimate | Answers) -> None:
         """A line's first record is that of the first metric."""
         if record.line not in self._done and (observed := _observed(record, record.effort or 1)):
             self._done[observed.line] = observed
 
-    def records(self, skip: int, measure: Measure[Record]) -> Iterator[list[Record]]:
-        pilot = self._pilot(measure) if skip < len(self._examples) else []
+    def records(self, skip: int) -> Iterator[list[Record]]:
+        pilot = self._pilot() if skip < len(self._examples) else []
         for group in _groups(len(self._examples)):
             if group.stop <= skip:
                 continue
-            effort = agreed(self._forecast(pilot, group.start).effort_for(self._goal, self._most))
-            efforts = self._shared([place + 1 for place in group], effort, measure)
+            forecast, is_last = (
+                self._forecast(pilot, group.start),
+                group.stop == len(self._examples),
+            )
+            effort = agreed(forecast.effort_for(self._goal, self._most, is_last))
+            efforts = self._shared([place + 1 for place in group], effort)
+            efforts |= {n: self._first.rest_of(efforts[n]) for n in efforts if n in self._piloted}
             width = self._width(max(efforts.values()))
             for part in _parts(list(efforts), _SEQUENCES_AT_ONCE / min(effort, self._budget)):
                 if part[-1] <= skip:
                     continue
                 portions = {line: self._portion(efforts[line], width) for line in part}
-                measured = measure(width, portions, Stream.MAIN)
+                drawn = self._work.draw(width, portions, Stream.MAIN)
                 for line in (line for line in part if line > skip):
-                    records = [dataclasses.replace(each, effort=effort) for each in measured[line]]
+                    own = self._work.records(line, self._with_pilot(line, drawn.get(line)))
+                    records = [dataclasses.replace(each, effort=effort) for each in own]
                     self.note(records[0])
                     if line == part[-1]:
                         reach = self._forecast(pilot, line).reach(effort)
@@ -99,16 +120,25 @@ class Spender:
     def _forecast(self, pilot: Sequence[Observed], after: int) -> Forecast:
         done = [observed for line, observed in self._done.items() if line <= after]
         left = sum(line > after for line in self._counted)
-        return Forecast(done, [observed for observed in pilot if observed.line > after], left)
+        ahead = [observed for observed in pilot if observed.line > after]
+        return Forecast(done, ahead, left, self._enough)
 
-    def _pilot(self, measure: Measure) -> list[Observed]:
+    def _with_pilot(self, line: int, graded: Graded | None) -> Graded | None:
+        if graded is None or line not in self._piloted:
+            return graded
+        return graded.with_pilot(self._piloted[line], self._first.stake)
+
+    def _pilot(self) -> list[Observed]:
         """Runs on inputs from all over the file. They grow while they stay cheap."""
-        count, effort = min(len(self._counted), _PILOT_INPUTS), _PILOT_EFFORT
+        count, effort = min(len(self._counted), _PILOT_INPUTS), self._first.effort
         places = ((2 * n + 1) * len(self._counted) // (2 * count) for n in range(count))
         lines = [self._counted[place] for place in places]
         while lines:
-            pilot = self._tried(lines, effort, measure, Stream.PILOT)
-            forecast = Forecast([], pilot, len(self._counted))
+            drawn = self._draw_alike(lines, effort, Stream.PILOT)
+            pilot = self._observe(drawn, effort)
+            if effort == self._first.effort and self._pilot_counts(drawn):
+                self._piloted = drawn
+            forecast = Forecast([], pilot, len(self._counted), self._enough)
             needed = min(forecast.effort_for(self._goal, self._most), self._budget)
             effort *= 4
             is_past_the_need = effort > 1.5 * needed
@@ -117,24 +147,30 @@ class Spender:
                 return pilot
         return []
 
-    def _shared(self, lines: list[int], effort: float, measure: Measure) -> dict[int, float]:
+    def _pilot_counts(self, drawn: Mapping[int, Graded]) -> bool:
+        """Not for a method whose runs must be alike, or for options, which are exact."""
+        can_join = all(graded.runs.has_own_error_bar for graded in drawn.values())
+        return self._first.stake > 0 and can_join and not any(e.choices for e in self._examples)
+
+    def _shared(self, lines: list[int], effort: float) -> dict[int, float]:
         """Each line's effort. It is larger where a pilot finds more variance."""
         efforts, counted = dict.fromkeys(lines, effort), sorted({*lines} & {*self._counted})
         if effort < _SHARED_FROM or effort >= self._most or len(counted) < 2:
             return efforts
         before, small = self._system.model_rows.copy(), min(effort, self._budget) / _PILOT_PART
-        pilot = self._tried(counted, small, measure, Stream.SHARING_PILOT)
+        pilot = self._observe(self._draw_alike(counted, small, Stream.SHARING_PILOT), small)
         spent, tried = self._system.model_rows - before, [observed.line for observed in pilot]
         costs = np.array([max(spent[line], 1) for line in tried])
         parts = shares(np.array([observed.variance for observed in pilot]), costs)
         return efforts | dict(zip(tried, effort * parts, strict=True))
 
-    def _tried(
-        self, lines: list[int], effort: float, measure: Measure, stream: Stream
-    ) -> list[Observed]:
+    def _draw_alike(self, lines: list[int], effort: float, stream: Stream) -> Mapping[int, Graded]:
         width = self._width(effort)
-        measured = measure(width, dict.fromkeys(lines, self._portion(effort, width)), stream)
-        return [observed for line in lines if (observed := _observed(measured[line][0], effort))]
+        return self._work.draw(width, dict.fromkeys(lines, self._portion(effort, width)), stream)
+
+    def _observe(self, drawn: Mapping[int, Graded], effort: float) -> list[Observed]:
+        firsts = (self._work.records(line, drawn[line])[0] for line in sorted(drawn))
+        return [observed for record in firsts if (observed := _observed(record, effort))]
 
     def _width(self, effort: float) -> int:
         """A power of two, as each width is one more program to compile."""
