@@ -41,6 +41,7 @@ BENCHMARKS = {
     "saved_rows": tables.saved_rows,
     "selection": parts.selection,
     "utilities": parts.utilities,
+    "start_up": commands.start_up,
     "scaling": commands.scaling,
     "mbr": commands.mbr,
     "memory": memory.run,

@@ -1,12 +1,15 @@
 """The whole command: start-up, growth with the input, and the tuned minimum Bayes risk."""
 
+import itertools
+import statistics
 import tempfile
 from pathlib import Path
 
 from benchmarks.measuring import Row, command
 from benchmarks.settings import Settings
 
-_MBR_FLAGS = Path(__file__).parent.parent / "examples" / "mbr.flags"
+_ROOT = Path(__file__).parent.parent
+_MBR_FLAGS = _ROOT / "examples" / "mbr.flags"
 
 
 def scaling(settings: Settings) -> list[Row]:
@@ -20,6 +23,24 @@ def scaling(settings: Settings) -> list[Row]:
                 used = command(*job, JAX_COMPILATION_CACHE_DIR=f"{scratch}/cache")
                 rows.append({"lines": len(lines), "run": run} | used)
     return rows
+
+
+def start_up(settings: Settings) -> list[Row]:
+    """The README's first command: the median of three tries, in turn with `--beside`."""
+    checkouts = {"this": str(_ROOT)} | ({"beside": settings.beside} if settings.beside else {})
+    seconds: dict[tuple[str, str], list[float]] = {}
+    for _, name in itertools.product(range(3), checkouts):
+        with tempfile.TemporaryDirectory() as scratch:
+            source = write_input(scratch, "input", ["The train leaves at noon."])
+            job = "sample", source, "--method=cpsbs", "--k=3", "--temperature=0.3"
+            code = {"PYTHONPATH": checkouts[name], "PYTHONSAFEPATH": "1"}
+            for cache in ("empty", "warm"):
+                used = command(*job, **code, JAX_COMPILATION_CACHE_DIR=f"{scratch}/cache")
+                seconds.setdefault((name, cache), []).append(used["seconds"])
+    return [
+        {"cache": cache} | {name: statistics.median(seconds[name, cache]) for name in checkouts}
+        for cache in ("empty", "warm")
+    ]
 
 
 def mbr(settings: Settings) -> list[Row]:

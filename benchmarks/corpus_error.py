@@ -28,7 +28,7 @@ def run(settings: Settings) -> list[Row]:
     store, rows = Store(settings.folder, "corpus_error"), []
     cases = (
         (workloads.questions(settings, 200, 16), 0.003),
-        (workloads.solutions(settings, 1), 0.04),
+        (workloads.solutions(settings, 3), 0.04),
     )
     for work, goal in cases:
         if settings.wants(f"spread {work.name}"):
@@ -37,7 +37,7 @@ def run(settings: Settings) -> list[Row]:
         if None in runs:
             continue
         row = _row(work, goal, runs)
-        if work.runs > 1:
+        if work.name == "questions":
             if settings.wants(f"time {work.name}"):
                 peer = samplers.peer_seconds, work, row["independent samples"]
                 store.measure(f"time {work.name} ours", in_fresh_process, _times, work, goal)
@@ -90,7 +90,7 @@ def _row(work: Workload, goal: float, runs: list[dict[str, Any]]) -> Row:
     row |= {"reach": reach.mean(), "runs within": float((reach <= goal).mean()), "tokens": tokens}
     row |= {"independent samples": math.ceil(samples)}
     row |= bootstrap_band("share of their tokens", share, share / np.maximum(resampled, 1e-9))
-    return row | (honesty(means[:, None]) if len(runs) > 1 else {})
+    return row | honesty(means[:, None])
 
 
 def _sooner(store: Store, work: Workload) -> Row:

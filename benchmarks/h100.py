@@ -119,7 +119,9 @@ def compile_loop(work: Work) -> jax.stages.Compiled:
     state = jax.tree.map(there, state, shards.lane_specs(devices, state))
     rules, enough_free = jax.tree.map(lambda x: there(x, EVERYWHERE), (rules, np.int32(1)))
     held = there(np.ones(work.inputs, bool), BY_TEAM)
-    lowered = compiled.advance.jitted.lower(decoder, devices, state, params, rules, held, enough_free)
+    lowered = compiled.advance.jitted.lower(
+        decoder, devices, state, params, rules, held, enough_free
+    )
     options: dict = {"xla_gpu_autotune_level": 0}  # tuning would run kernels
     return lowered.compile(options)
 

@@ -30,6 +30,7 @@ class Settings(Checked):
     rows: int = option(300, int, "decoding, profile: sentences × K.", 1)
     steps: int = option(32, int, "decoding, profile: the fixed number of steps.", 1)
     shared_words: int = option(0, int, "decoding: so many words go before every sentence.", 0)
+    beside: str | None = option(None, str, "start_up: the folder of another checkout to time.")
     inputs: int = option(64, int, "versus, versus_verdict: the rows that get a whole budget.", 1)
     first_model: str | None = option(None, str, "versus, versus_verdict: another model for a.")
     unlike_model: str | None = option(None, str, "versus: another one than SmolLM2-360M-Instruct.")

@@ -8,7 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cpsbs_jax
+from cpsbs_jax.estimators.intervals.mean import Values, estimate_mean
+from cpsbs_jax.estimators.intervals.runs import WeightedRuns
 from cpsbs_jax.tasks.spending.budget import split
+from cpsbs_jax.types import ErrorBars
 from tests.enumerable import Enumerable, coverage
 from tests.support import assert_mean, records
 
@@ -71,6 +74,17 @@ def test_coverage_of_a_rare_event(budget, metric_range):
     check(found, exact)
     assert all(each.interval[1] > 0 and each.std_error > 0 for each in found)
     assert any(each.estimate == 0 for each in found)
+
+
+def test_coverage_where_a_few_outputs_end_early():
+    """As word counts of chat answers do: most lie close together, and one in 30 lies far below."""
+    rng, weight = np.random.default_rng(0), np.full((1, 16), 1 / 16)
+    is_short = rng.random((2000, 1, 16)) < 1 / 30
+    counts = np.where(is_short, 12, 40) + rng.normal(0, 3.5, is_short.shape).round()
+    kind = {"error_bars": ErrorBars.FROM_INDEPENDENT_DRAWS}
+    runs = WeightedRuns(np.log(weight) - 30, np.log(weight), np.arange(16)[None], **kind)
+    intervals = [estimate_mean(runs, Values.known(each, None)).bar.interval for each in counts]
+    assert coverage(intervals, 40 - 28 / 30) >= 0.93
 
 
 def test_a_vector_metric_has_an_interval_for_each_component():

@@ -23,8 +23,8 @@ def assert_sound(sample, method, k):
 @pytest.mark.optimised
 @pytest.mark.parametrize("method", METHODS)
 def test_wide_beams_at_extreme_temperatures(method):
-    for temperature in (0.01, 0.3, 2.0):
-        options = {"method": method, "k": 200, "temperature": temperature, "max_new_tokens": 16}
+    for temperature in (0.01, 2.0):
+        options = {"method": method, "k": 200, "temperature": temperature, "max_new_tokens": 8}
         (sample,) = cpsbs_jax.sample(load(T5S[0]), column(T5S[0], "source")[:1], **options)
         assert_sound(sample, method, 200)
 

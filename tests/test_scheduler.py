@@ -1,6 +1,8 @@
 """A batch that is refilled, grows and shrinks gives what one plain `decode` gives."""
 
+import itertools
 import re
+import threading
 from unittest import mock
 
 import jax
@@ -10,8 +12,9 @@ import pytest
 import cpsbs_jax
 from cpsbs_jax.common import hardware
 from cpsbs_jax.data.examples import examples_of
-from cpsbs_jax.engines.flax import compiled, prefilling
+from cpsbs_jax.engines.flax import compiled, cores, prefilling
 from cpsbs_jax.engines.flax.padding import few_lengths
+from cpsbs_jax.engines.flax.scheduler import Scheduler
 from cpsbs_jax.engines.memory import Costs
 from cpsbs_jax.engines.protocol import Workload
 from cpsbs_jax.engines.system import System
@@ -67,6 +70,41 @@ def test_refilled_and_paused_lanes_give_the_results_of_decode(causal, monkeypatc
             at = sample.line - 1, sample.repeat, slot
             assert hypothesis.tokens == expected.tokens[at][: expected.length[at]].tolist()
             assert hypothesis.log_weight == pytest.approx(expected.log_weight[at], abs=1e-3)
+
+
+def test_each_core_has_a_batch_and_no_result_shows_it(causal, monkeypatch):
+    prompts = [words(n) for n in (3, 9, 1, 20, 5)]
+    options = {"method": "sbs", "k": 2, "max_new_tokens": 3, "batch_size": 4}
+    monkeypatch.setattr(hardware, "chosen", hardware.CPU._replace(least_rows_for_a_core=2))
+    # A pool starts as whatever the memory held.
+    monkeypatch.setattr(compiled, "_unwritten", lambda shape, dtype: np.full(shape, np.nan, dtype))
+    threads, advance = set(), Scheduler._advance
+
+    def noted(scheduler):
+        threads.add(threading.get_ident())
+        return advance(scheduler)
+
+    monkeypatch.setattr(Scheduler, "_advance", noted)
+    tokens = {}
+    for count in (1, 2):
+        monkeypatch.setenv("PJRT_NPROC", str(count))
+        found = cpsbs_jax.sample(causal, prompts, **options)
+        assert len(threads) == count
+        tokens[count] = [[h.tokens for h in sample.hypotheses] for sample in found]
+    assert tokens[1] == tokens[2]
+    assert_scored_alike(causal, prompts, found)
+    with jax.default_matmul_precision("bfloat16"):  # another thread would not obey it
+        assert cores.usable() == 1
+
+
+def test_an_error_on_one_core_ends_the_others():
+    def failing():
+        raise ValueError("on purpose")
+        yield
+
+    for batches in ([itertools.count(), failing()], [failing(), itertools.count()]):
+        with pytest.raises(ValueError, match="on purpose"):
+            cores.side_by_side(batches)
 
 
 def test_a_shared_start_is_read_once(causal, monkeypatch):

@@ -85,7 +85,9 @@ def _from_draws(
     draws, corrected, spreads = runs.draws, values - control, []
     for plain, less_control in zip(components(values), components(corrected), strict=True):
         reach = single_run.likely_range(plain[draws.weight > 0], within)
-        spreads.append(single_run.single_run_interval(draws, plain, less_control, reach))
+        spreads.append(
+            single_run.single_run_interval(draws, plain, less_control, reach, has_long_tails=True)
+        )
     by_run = np.einsum("rk,rk...->r...", draws.weight, corrected)
     return finding_of(by_run, spreads, runs.bounds(values, within), within)
 

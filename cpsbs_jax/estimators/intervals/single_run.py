@@ -20,6 +20,8 @@ ENOUGH_RUNS = 12
 _MOSTLY = 0.75
 # A few neighbours can agree by luck, so the overall variance counts as this many more draws.
 _DOUBTED_DRAWS = 12
+# n values of kurtosis κ give a variance 2n/(κ − 1) degrees of freedom. This allows for κ = 7.
+_DRAWS_PER_FREEDOM, _LEAST_FREEDOM = 3, 4
 NORMAL_QUANTILE = statistics.NormalDist().inv_cdf(0.975)
 # One time in 40, all of the draws miss a kind of output that holds this many draws' weight.
 MISSED_DRAWS = float(np.log(40))
@@ -66,7 +68,11 @@ class Spread(NamedTuple):
 
 
 def single_run_interval(
-    draws: Draws, values: np.ndarray, corrected: np.ndarray, within: Range
+    draws: Draws,
+    values: np.ndarray,
+    corrected: np.ndarray,
+    within: Range,
+    has_long_tails: bool = False,
 ) -> Spread:
     """The error of the mean over runs of Σ weight·corrected.
 
@@ -75,6 +81,8 @@ def single_run_interval(
         values: f [R, K].
         corrected: f less any control variates [R, K].
         within: How far f may reach, for when the draws agree.
+        has_long_tails: Whether a few values may lie far from the rest, as those of outputs that
+            end early do. The draws then show their variance less well than normal ones would.
     """
     drawn, runs = draws.drawn, len(draws.weight)
     if not drawn.any():
@@ -84,7 +92,10 @@ def single_run_interval(
         below, above = draws.unseen_mass * room
         return Spread(_of_one_draw(draws, corrected, (below + above) / 2), below, above, True)
 
-    variance, freedom = variance_of(draws, corrected), len(picked) - 1
+    variance, freedom = variance_of(draws, corrected), len(picked) - 1.0
+    # Two values are a 0/1 metric's, whose tails the score interval allows for.
+    if has_long_tails and len(np.unique(values[drawn])) > 2:
+        freedom = max(freedom / _DRAWS_PER_FREEDOM, min(freedom, _LEAST_FREEDOM))
     if runs >= ENOUGH_RUNS:
         variance, freedom = (draws.weight * corrected).sum(axis=1).var(ddof=1) / runs, runs - 1
     if all_agree(picked):
