@@ -27,7 +27,7 @@ def convert(checkpoint: Checkpoint, file: Path) -> Path:
     """Writes the weights in float32, so that the server's distribution is the checkpoint's."""
     config = checkpoint.settings("config.json")
     heads, layers = config["num_attention_heads"], config["num_hidden_layers"]
-    key_heads: int = config.get("num_key_value_heads", heads)
+    key_heads = int(config.get("num_key_value_heads") or heads)
     writer = gguf.GGUFWriter(file, "llama")
     writer.add_context_length(config.get("max_position_embeddings", 2048))
     writer.add_embedding_length(config["hidden_size"])

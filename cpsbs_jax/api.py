@@ -66,7 +66,7 @@ def sample(model: Model, sources: Sources, **options: object) -> Results[Sample]
     Example:
         >>> (drawn,) = cpsbs_jax.sample(model, ["Thank you."], k=3, max_new_tokens=16)
         >>> len(drawn.hypotheses), drawn.best
-        (3, 'Merci.')
+        (3, 'Je vous remercie.')
     """
     checked = SampleOptions.of(options)
     examples = examples_of(sources, None, checked.table, check_model(model).chat)
@@ -289,7 +289,7 @@ def rescore(
     Example:
         >>> samples = cpsbs_jax.sample(model, ["Thank you."], k=3, max_new_tokens=16)
         >>> cpsbs_jax.rescore(samples, [cpsbs_jax.Scorer(model)])[0].text
-        'Merci.'
+        'Je vous remercie.'
     """
     checked = RescoreOptions.of(options)
     return _gather(Rescoring(Saved(samples, checked.files.encoding), scorers, checked))

@@ -217,4 +217,5 @@ def test_options_get_their_shares_of_the_probability(tiny_model):
     assert not found.biased and all(mean.unbiased for mean in cpsbs_jax.corpus_means([found]))
     drawn = cpsbs_jax.answers(tiny_model, rows[:1], k=2, repeats=20, **fields)
     assert "correct" in drawn[0].biased  # together the runs find every option, but none does alone
-    assert not any(mean.unbiased for mean in cpsbs_jax.corpus_means(drawn))
+    unbiased = [mean.metric for mean in cpsbs_jax.corpus_means(drawn) if mean.unbiased]
+    assert unbiased == ["acc_norm"]  # which scores every option, and draws nothing

@@ -23,6 +23,7 @@ import flax
 import jax
 import jaxlib
 import numpy as np
+from jax import export
 from jax.sharding import Mesh
 
 from cpsbs_jax.common.hardware import tuning
@@ -76,7 +77,7 @@ class Program(Generic[Value]):
         if _file_for(cause) is None:
             return None
         stored, structure = recall(cause, lambda: self._export(static, shapes))
-        exported = jax.export.deserialize(stored)
+        exported = export.deserialize(stored)
         donated = None if self._donated is None else self._donated - self._static
         jitted = jax.jit(exported.call, donate_argnums=donated)
         return _compilers.submit(jitted.lower(*map(jax.tree.leaves, shapes)).compile), structure
@@ -90,7 +91,7 @@ class Program(Generic[Value]):
             structures.append(jax.tree.structure(result))
             return jax.tree.leaves(result)
 
-        exported = jax.export.export(jax.jit(on_lists))(*map(jax.tree.leaves, shapes))
+        exported = export.export(jax.jit(on_lists))(*map(jax.tree.leaves, shapes))
         return exported.serialize(), structures[0]
 
 

@@ -9,6 +9,7 @@ from cpsbs_jax.estimators.intervals.error_bars import ROUNDING, ErrorBar
 from cpsbs_jax.estimators.intervals.finding import Finding, components, finding_of, holding, inside
 from cpsbs_jax.estimators.intervals.runs import WeightedRuns
 from cpsbs_jax.estimators.intervals.single_run import MISSED_DRAWS, NORMAL_QUANTILE, Draws, Spread
+from cpsbs_jax.estimators.weighted import effective_sample_size
 
 # Draws that end with less than this share of what they may stand for say nothing of the error.
 _DIED_OUT = 0.05
@@ -96,9 +97,12 @@ def of_constraint(sampled: WeightedRuns) -> Finding:
     # Relative to the mean, as the square of a tiny probability would underflow.
     relative = (by_run / mean).std(ddof=1) / np.sqrt(runs)
     reach = scipy.special.stdtrit(runs - 1, 0.975) * relative + ROUNDING * (1 - np.log(mean))
-    missed = _MISSED_IN_TOTAL * _relative_draws(sampled).typical_weight
+    draws = _relative_draws(sampled)
+    missed = _MISSED_IN_TOTAL * draws.typical_weight
+    # A few draws can all be heavier than most by luck, and then the estimate is too high.
+    below = np.hypot(reach, missed * min(_fewness(draws), 1))
     factor = max(np.exp(np.hypot(reach, missed) + relative**2), 1 + _overlooked(sampled))
-    interval = np.asarray(mean * (1 - np.hypot(reach, missed))), np.asarray(mean * factor)
+    interval = np.asarray(mean * (1 - below)), np.asarray(mean * factor)
     if (relative <= ROUNDING and not missed) or mean > ceiling:
         # Runs that kept the same sequences are no proof that none is missing, and an estimate
         # past the ceiling is known to be off.
@@ -128,9 +132,17 @@ def _overlooked(sampled: WeightedRuns) -> float:
         above Ẑ and says nothing, so it counts up to `most`."""
         return float(np.exp(min(np.log(min(MISSED_DRAWS / count, 1)) + log_dropped, np.log(most))))
 
-    # On a very sharp model a few draws hold all the weight, and they are all the evidence there is.
-    unseen = draws.unseen[draws.drawn]
-    few = unseen.sum() ** 2 / (unseen @ unseen) if unseen.size else 1.0
-    by_few = missed_by(few, (_FEW_DRAWS / few) ** 3)
+    by_few = missed_by(_effective_count(draws), _fewness(draws))
     by_all = missed_by(draws.weight.size, 1.0)
     return max(by_few, by_all if draws.unseen_mass < _DIED_OUT * by_all else 0.0)
+
+
+def _effective_count(draws: Draws) -> float:
+    """On a very sharp model a few draws hold all the weight, and they are all the evidence."""
+    unseen = draws.unseen[draws.drawn]
+    return effective_sample_size(np.log(unseen)) if unseen.size else 1.0
+
+
+def _fewness(draws: Draws) -> float:
+    """1 at `_FEW_DRAWS`, and soon negligible with more."""
+    return (_FEW_DRAWS / _effective_count(draws)) ** 3

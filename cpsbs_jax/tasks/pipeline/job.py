@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
+import scipy
 
 from cpsbs_jax.common.checked import listed
 from cpsbs_jax.common.composed import refuse_with_samples
@@ -28,13 +29,13 @@ from cpsbs_jax.tasks.spending.budget import Portion, split_for
 from cpsbs_jax.tasks.spending.spender import Spender, Work
 
 Options = TypeVar("Options", bound=EvaluationOptions)
-# A pilot's interval is itself uncertain, so an input gets this many times what it asks for.
-_MARGIN = 2
+# A pilot's interval is itself uncertain, so an input gets up to this many times what it asks for.
+_MOST_MARGIN = 2
 
 
 class Evaluation(Job[Record]):
     options: EvaluationOptions
-    _spender: Spender[Record] | None = None  # under `corpus_error`
+    _spender: Spender | None = None  # under `corpus_error`
     _task: Borrowed | None = None  # under `lm_eval_task`
 
     def __init__(
@@ -77,9 +78,9 @@ class Evaluation(Job[Record]):
             counted = [e for e in self.examples if e.ids and metrics.graders.can_grade(first, e)]
             if not counted and any(example.ids for example in self.examples):
                 raise ValueError("corpus_error needs gold answers, or a metric of your own")
-            work = Work(self._of_portions, self._records_of, metrics.range_of(first))
+            within = metrics.range_of(first)
             self._spender = Spender(
-                system, self.examples, counted, options.spending, options.method.k, work
+                system, self.examples, counted, options.spending, options.method.k, within
             )
 
     def _drawing(self, k: int, runs: int) -> dict[str, Drawing]:
@@ -111,7 +112,9 @@ class Evaluation(Job[Record]):
     def records(self, skip: int = 0) -> Iterator[list[Record]]:
         if self.saved:
             return self._of_saved(self.saved, skip)
-        return self._spender.records(skip) if self._spender else self._drawn(skip)
+        if self._spender:
+            return self._spender.records(skip, Work(self._of_portions, self._records_of))
+        return self._drawn(skip)
 
     def _of_saved(self, saved: Saved, skip: int) -> Iterator[list[Record]]:
         recorder, method = self._recorder, saved.typical.method
@@ -139,7 +142,8 @@ class Evaluation(Job[Record]):
             for line, pilot in draw(portions, Stream.PILOT).items():
                 records = self._recorder.records(self.examples[line - 1], {method: pilot})
                 too_wide = max(map(_half_width, records)) / spending.target_error
-                wanted = min(_MARGIN * spending.repeats * too_wide**2, spending.max_repeats)
+                wanted = _margin(spending.repeats) * spending.repeats * too_wide**2
+                wanted = min(wanted, spending.max_repeats)
                 portions[line] = Portion(max(math.ceil(wanted), spending.repeats))
         return draw(portions, Stream.MAIN)
 
@@ -193,6 +197,12 @@ def _settled(options: Options, model: Model, examples: Sequence[Example]) -> Opt
     if begun.get("budget") == budget and not any(example.choices for example in examples):
         return options.settled(k=begun["k"], repeats=begun["repeats"])
     return options.settled(**split_for(budget, options.distribution, examples)._asdict())
+
+
+def _margin(runs: int) -> float:
+    """The upper 90% bound on the variance of so many runs, over the variance that they show."""
+    freedom = max(runs - 1, 1)
+    return min(freedom / scipy.special.chdtri(freedom, 0.9), _MOST_MARGIN)
 
 
 def _half_width(record: Record) -> float:

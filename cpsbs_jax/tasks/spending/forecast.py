@@ -19,11 +19,11 @@ _LEAST_STAKE = 0.1
 _STEP = 2 ** (1 / 8)  # between the efforts that are tried
 # The inputs to come are planned for this many standard errors more than their expected variance.
 # Until the last group it is less, as later groups can make up for bad luck.
-_CAUTION, _EARLY_CAUTION, _LEAST_VARIATION = 1.25, 0.25, 0.35
+_CAUTION, _EARLY_CAUTION, _LEAST_VARIATION = 2.5, 1.0, 0.35
 # After bad luck, the inputs to come keep this much of their share. More effort would be wasted.
 _LEAST_SHARE = 0.5
 # A rare outcome adds both variance and excess when it shows. This leaves some room for that.
-_ROOM = 1.25
+_ROOM = 1.5
 
 
 class FirstRound(NamedTuple):

@@ -41,10 +41,9 @@ class Work(NamedTuple, Generic[Record]):
     # (the width, the portions by line, the stream) -> the runs of each line that is not blank
     draw: Callable[[int, Mapping[int, Portion], Stream], Mapping[int, Graded]]
     records: Callable[[int, Graded | None], list[Record]]  # of a line
-    within: Range | None  # the first metric's range
 
 
-class Spender(Generic[Record]):
+class Spender:
     def __init__(
         self,
         system: System,
@@ -52,9 +51,9 @@ class Spender(Generic[Record]):
         counted: Sequence[Example],
         spending: Spending,
         widest: int,
-        work: Work[Record],
+        within: Range | None,
     ):
-        """`counted` are the examples that have a term in the mean."""
+        """`counted` are the examples that have a term in the mean, whose metric is `within`."""
         assert spending.corpus_error is not None
         self._system, self._examples, self._goal = system, examples, spending.corpus_error
         self._counted = [example.line for example in counted]
@@ -62,8 +61,8 @@ class Spender(Generic[Record]):
         self._widest, self._budget = widest, widest * spending.repeats
         self._most = self._budget * (1 if self._constrained else _EFFORT_PER_SLOT)
         self._done: dict[int, Observed] = {}
-        self._work, self.progress = work, ""
-        within = None if self._constrained else work.within  # a ratio's variance has no bound
+        self.progress = ""
+        within = None if self._constrained else within  # a ratio's variance has no bound
         self._enough = enough_effort(within, len(counted), self._goal)
         self._first = first_round(self._enough)
         self._piloted: Mapping[int, Graded] = {}  # the first pilot's runs, where they count
@@ -73,8 +72,8 @@ class Spender(Generic[Record]):
         if record.line not in self._done and (observed := _observed(record, record.effort or 1)):
             self._done[observed.line] = observed
 
-    def records(self, skip: int) -> Iterator[list[Record]]:
-        pilot = self._pilot() if skip < len(self._examples) else []
+    def records(self, skip: int, work: Work[Record]) -> Iterator[list[Record]]:
+        pilot = self._pilot(work) if skip < len(self._examples) else []
         for group in _groups(len(self._examples)):
             if group.stop <= skip:
                 continue
@@ -83,16 +82,16 @@ class Spender(Generic[Record]):
                 group.stop == len(self._examples),
             )
             effort = agreed(forecast.effort_for(self._goal, self._most, is_last))
-            efforts = self._shared([place + 1 for place in group], effort)
+            efforts = self._shared([place + 1 for place in group], effort, work)
             efforts |= {n: self._first.rest_of(efforts[n]) for n in efforts if n in self._piloted}
             width = self._width(max(efforts.values()))
             for part in _parts(list(efforts), _SEQUENCES_AT_ONCE / min(effort, self._budget)):
                 if part[-1] <= skip:
                     continue
                 portions = {line: self._portion(efforts[line], width) for line in part}
-                drawn = self._work.draw(width, portions, Stream.MAIN)
+                drawn = work.draw(width, portions, Stream.MAIN)
                 for line in (line for line in part if line > skip):
-                    own = self._work.records(line, self._with_pilot(line, drawn.get(line)))
+                    own = work.records(line, self._with_pilot(line, drawn.get(line)))
                     records = [dataclasses.replace(each, effort=effort) for each in own]
                     self.note(records[0])
                     if line == part[-1]:
@@ -128,14 +127,14 @@ class Spender(Generic[Record]):
             return graded
         return graded.with_pilot(self._piloted[line], self._first.stake)
 
-    def _pilot(self) -> list[Observed]:
+    def _pilot(self, work: Work) -> list[Observed]:
         """Runs on inputs from all over the file. They grow while they stay cheap."""
         count, effort = min(len(self._counted), _PILOT_INPUTS), self._first.effort
         places = ((2 * n + 1) * len(self._counted) // (2 * count) for n in range(count))
         lines = [self._counted[place] for place in places]
         while lines:
-            drawn = self._draw_alike(lines, effort, Stream.PILOT)
-            pilot = self._observe(drawn, effort)
+            drawn = self._draw_alike(work, lines, effort, Stream.PILOT)
+            pilot = self._observe(work, drawn, effort)
             if effort == self._first.effort and self._pilot_counts(drawn):
                 self._piloted = drawn
             forecast = Forecast([], pilot, len(self._counted), self._enough)
@@ -152,24 +151,28 @@ class Spender(Generic[Record]):
         can_join = all(graded.runs.has_own_error_bar for graded in drawn.values())
         return self._first.stake > 0 and can_join and not any(e.choices for e in self._examples)
 
-    def _shared(self, lines: list[int], effort: float) -> dict[int, float]:
+    def _shared(self, lines: list[int], effort: float, work: Work) -> dict[int, float]:
         """Each line's effort. It is larger where a pilot finds more variance."""
         efforts, counted = dict.fromkeys(lines, effort), sorted({*lines} & {*self._counted})
         if effort < _SHARED_FROM or effort >= self._most or len(counted) < 2:
             return efforts
         before, small = self._system.model_rows.copy(), min(effort, self._budget) / _PILOT_PART
-        pilot = self._observe(self._draw_alike(counted, small, Stream.SHARING_PILOT), small)
+        pilot = self._observe(
+            work, self._draw_alike(work, counted, small, Stream.SHARING_PILOT), small
+        )
         spent, tried = self._system.model_rows - before, [observed.line for observed in pilot]
         costs = np.array([max(spent[line], 1) for line in tried])
         parts = shares(np.array([observed.variance for observed in pilot]), costs)
         return efforts | dict(zip(tried, effort * parts, strict=True))
 
-    def _draw_alike(self, lines: list[int], effort: float, stream: Stream) -> Mapping[int, Graded]:
+    def _draw_alike(
+        self, work: Work, lines: list[int], effort: float, stream: Stream
+    ) -> Mapping[int, Graded]:
         width = self._width(effort)
-        return self._work.draw(width, dict.fromkeys(lines, self._portion(effort, width)), stream)
+        return work.draw(width, dict.fromkeys(lines, self._portion(effort, width)), stream)
 
-    def _observe(self, drawn: Mapping[int, Graded], effort: float) -> list[Observed]:
-        firsts = (self._work.records(line, drawn[line])[0] for line in sorted(drawn))
+    def _observe(self, work: Work, drawn: Mapping[int, Graded], effort: float) -> list[Observed]:
+        firsts = (work.records(line, drawn[line])[0] for line in sorted(drawn))
         return [observed for record in firsts if (observed := _observed(record, effort))]
 
     def _width(self, effort: float) -> int:

@@ -140,7 +140,9 @@ class Training:
         layer = 12 * shape.width + 3 * shape.hidden + 3 * shape.heads * steps
         # A loss that steps through the decoder keeps each step's cache.
         layer += 2 * shape.width * steps * recipe.searches
-        example = 4 * rows * steps * (4 * decoder.vocabulary + decoder.layers * layer)
+        # Rollouts are padded to no more than their limit.
+        written = min(steps, options.distribution.max_new_tokens) if recipe.samples else steps
+        example = 4 * rows * written * (4 * decoder.vocabulary + decoder.layers * layer)
         example += 4 * steps * (decoder.encoder_layers or decoder.layers) * layer
         fixed = (
             memory.RUNTIME_BYTES + _COMPILING_BYTES + _COPIES * size_in_bytes(self._model.params)
