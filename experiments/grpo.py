@@ -24,7 +24,7 @@ from experiments.tables import distinct, grid, mean_band, where
 ARMS = {"plain": ("ancestral", 1), "weighted": ("pivotal", 1), "plain_4x": ("ancestral", 4)}
 _TUNED = "plain", "weighted"
 _SEEDS_OF_4X = 2
-_POINTS = 8  # at which a run is scored, after its start
+_POINTS = 6  # at which a run is scored, after its start
 _BATCH = 4
 # Without an example, the model seldom answers with a number, and few groups have any signal.
 _SHOT, _SHOT_TERMS = "2 + 7 = 9\n", (2, 7)
@@ -81,6 +81,8 @@ def measure(lab: Lab, part: str, arm: str, seed: int, rate: float | None = None)
     job, held_out = job_of(lab, arm, seed, rate), sums(lab.settings)[part]
     state, times, log, accuracy = job.start(), [], [], []
     points = np.unique(np.linspace(0, lab.settings.steps, _POINTS + 1).round()).astype(int).tolist()
+    if part == "tuning":
+        points = points[-1:]  # the final accuracy alone chooses the rate
     for point in points:
         while state.step < point:
             start = time.perf_counter()
