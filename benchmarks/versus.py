@@ -2,7 +2,8 @@
 
 The jobs of `gain` are "8 bits", "careful" and "unlike". Its figures are for a table of 64 rows. If
 `--inputs` is fewer, those rows are repeated to make 64, and the times are scaled. A variance comes
-from the draws within each row. Compiling is left out of the times.
+from the draws within each row. Compiling is left out of the times. The unlike model runs on the
+rows of the trial alone, as the others would not be scored.
 """
 
 import pickle
@@ -74,29 +75,29 @@ def _covered(spans: Sequence[tuple[float, float]]) -> float:
 def gain(settings: Settings) -> list[Row]:
     if not settings.sums:
         raise ValueError("this benchmark needs --sums")
-    name, count = settings.first_model or SMOL, settings.inputs
+    name, sums = settings.first_model or SMOL, read_table(settings.sums)
     folder = Path(settings.folder, "versus", Path(name).name)
-    steps, sums = _Steps(folder / f"{count} rows"), read_table(settings.sums)[:count]
-    golds = [f"{float(row['Answer']):g}" for row in sums]
     options = VersusOptions.of({"temperature": 0.7, "max_new_tokens": 128, "metric": "contains"})
 
-    def entry(model: cpsbs_jax.Model, more: str = "") -> Entry:
-        return Entry(
-            model, examples_of([_SUM.format(**row) + more for row in sums], golds), options
-        )
+    def entry(model: cpsbs_jax.Model, count: int, more: str = "") -> Entry:
+        prompts = [_SUM.format(**row) + more for row in sums[:count]]
+        golds = [f"{float(row['Answer']):g}" for row in sums[:count]]
+        return Entry(model, examples_of(prompts, golds), options)
 
     def load(name: str | Path) -> cpsbs_jax.Model:
         return cpsbs_jax.load(name, chat=True)
 
     model = load(name)
-    variants = {
-        "8 bits": lambda: entry(load(save_rounded(name, folder / "8 bits"))),
-        "careful": lambda: entry(model, " Be careful."),
-        "unlike": lambda: entry(load(settings.unlike_model or _UNLIKE)),
+    variants: dict[str, Callable[[int], Entry]] = {
+        "8 bits": lambda count: entry(load(save_rounded(name, folder / "8 bits")), count),
+        "careful": lambda count: entry(model, count, " Be careful."),
+        "unlike": lambda count: entry(load(settings.unlike_model or _UNLIKE), count),
     }
-    a = Contender(entry(model), Stream.MAIN)
-    wanted = (variant for variant in variants if settings.wants(variant))
-    table = [_gain_on(variant, a, variants[variant](), steps) for variant in wanted]
+    table = []
+    for variant in filter(settings.wants, variants):
+        count = min(settings.inputs, visits.TRIAL_ROWS if variant == "unlike" else _ROWS)
+        a, steps = Contender(entry(model, count), Stream.MAIN), _Steps(folder / f"{count} rows")
+        table.append(_gain_on(variant, a, variants[variant](count), steps))
     if len(table) == len(variants) and name == SMOL:
         publish("versus", table)
     return table

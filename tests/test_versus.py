@@ -363,19 +363,29 @@ def test_a_variant_that_changes_the_rows_or_the_grading_is_refused(variant, comp
         run(variant=variant)
 
 
-def test_outputs_are_scored_in_groups_that_read_their_source_once(tiny_model, monkeypatch):
+@pytest.mark.parametrize(
+    ("options", "groups"),
+    [
+        ({"max_new_tokens": 4}, [(8, False)]),
+        # Long outputs are taken in turn, with a call for each source.
+        ({"min_new_tokens": 34, "max_new_tokens": 40, "repetition_penalty": 1.3}, [(32, True)] * 2),
+    ],
+)
+def test_outputs_are_scored_in_groups_that_read_their_source_once(
+    tiny_model, monkeypatch, options, groups
+):
     shapes, score = [], FlaxScorer._score_groups
     monkeypatch.setattr(
         FlaxScorer, "_score_groups", lambda *given: shapes.append(given[2]) or score(*given)
     )
-    sampler = cpsbs_jax.Sampler(tiny_model, k=8, max_new_tokens=4, temperature=0.7)
+    sampler = cpsbs_jax.Sampler(tiny_model, k=8, temperature=0.7, **options)
     asked = ["a b c", "d e"]
     drawn = [
         (s, h) for s, run in zip(asked, sampler.draw(asked), strict=True) for h in run.hypotheses
     ]
     scores = sampler.log_prob([source for source, _ in drawn], [h.tokens for _, h in drawn])
     np.testing.assert_allclose(scores, [h.log_prob for _, h in drawn], atol=1e-4)
-    assert [shape.targets for shape in shapes] == [8]
+    assert [(shape.targets, shape.in_turn) for shape in shapes] == groups
 
 
 @pytest.mark.slow

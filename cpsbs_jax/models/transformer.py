@@ -141,8 +141,12 @@ class Transformer(Architecture):
 
     def forward(self, params: PyTree, inputs: Prompt, tokens: Array) -> Array:
         """The logits [n, T, V] before each of tokens [n, T], in one parallel pass."""
+        return jax.vmap(self.after(params, inputs, tokens.shape[1]))(tokens)
+
+    def after(self, params: PyTree, inputs: Prompt, steps: int) -> Callable[[Array], Array]:
+        """Reads the input, and gives the function from one output's tokens [T] to logits [T, V]."""
         shared, first, _ = self._read(params, inputs)
-        at = shared.prompt_length + jnp.arange(tokens.shape[1])
+        at = shared.prompt_length + jnp.arange(steps)
         attend = self._attend_all(params, at, jnp.greater_equal, shared.prompt_length)
 
         def one(tokens: Array) -> Array:
@@ -153,7 +157,7 @@ class Transformer(Architecture):
             logits = self._logits(params, jnp.concatenate([first, hidden[:-1]]))
             return jnp.where((at - 1 <= last)[:, None], logits, jnp.nan)
 
-        return jax.vmap(one)(tokens)
+        return one
 
     def _blank(self, params: PyTree, steps: int, coverage: Array | None) -> _Cache:
         size = steps, self.shape.kv_heads, self.shape.head_size

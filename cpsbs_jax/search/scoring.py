@@ -11,6 +11,9 @@ from cpsbs_jax.common import programs
 from cpsbs_jax.targets.target import Target
 from cpsbs_jax.types import Decoder, HasForward, PyTree
 
+# (logits [V], tokens [T], a place among them, the context) -> that token's terms [D]
+PerToken = Callable[[Array, Array, Array, Array | None], Array]
+
 
 def stepped_logits(decoder: Decoder, params: PyTree, inputs: PyTree, tokens: Array) -> Array:
     """The logits [n, T, V] before each of one input's tokens [n, T], by `prefill` and `step`."""
@@ -95,7 +98,7 @@ def sequence_log_probs(
 
 
 def summed(
-    per_token: Callable[[Array, Array, Array, Array | None], Array],
+    per_token: PerToken,
     decoder: Decoder,
     params: PyTree,
     inputs: PyTree,
@@ -103,15 +106,21 @@ def summed(
     length: Array,
     context: Array | None,
 ) -> Array:
-    """Each sequence's sum [B, n, D] of `per_token`(logits, tokens, place, context) [D]."""
+    """Each sequence's sum [B, n, D] of `per_token`."""
 
     def one(inputs: PyTree, tokens: Array, length: Array, context: Array | None) -> Array:
-        counted = jnp.arange(tokens.shape[1]) < length[:, None]
-        tokens = jnp.where(counted, tokens, 0)
+        tokens = jnp.where(jnp.arange(tokens.shape[1]) < length[:, None], tokens, 0)
         logits = forced_logits(decoder, params, inputs, tokens)
-        of_sequence = jax.vmap(per_token, (0, None, 0, None))
-        places = jnp.arange(tokens.shape[1])
-        terms = jax.vmap(of_sequence, (0, 0, None, None))(logits, tokens, places, context)
-        return jnp.where(counted[..., None], terms, 0).sum(axis=1)
+        of_sequence = functools.partial(sum_of_tokens, per_token, context=context)
+        return jax.vmap(of_sequence)(logits, tokens, length)
 
     return jax.vmap(one)(inputs, tokens, length, context)
+
+
+def sum_of_tokens(
+    per_token: PerToken, logits: Array, tokens: Array, length: Array, context: Array | None
+) -> Array:
+    """The sum [D] of `per_token` over the first `length` of tokens [T], with logits [T, V]."""
+    places = jnp.arange(len(tokens))
+    terms = jax.vmap(per_token, (0, None, 0, None))(logits, tokens, places, context)
+    return jnp.where((places < length)[:, None], terms, 0).sum(axis=0)

@@ -2,17 +2,19 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from cpsbs_jax.common import programs
 from cpsbs_jax.common.hardware import tuning
 from cpsbs_jax.engines import memory
 from cpsbs_jax.engines.batched import refuse_server_settings
+from cpsbs_jax.engines.flax import cores
 from cpsbs_jax.engines.flax.devices import BY_TEAM, EVERYWHERE, Devices, collect
 from cpsbs_jax.engines.flax.network import Network
 from cpsbs_jax.engines.flax.padding import CHEAP, pad, padded_length
@@ -20,8 +22,9 @@ from cpsbs_jax.engines.model import Model
 from cpsbs_jax.engines.options import Distribution, Resources
 from cpsbs_jax.engines.protocol import Pair
 from cpsbs_jax.engines.target import contexts, plain_target
+from cpsbs_jax.models.transformer import Transformer
 from cpsbs_jax.search.chunks import size_in_bytes
-from cpsbs_jax.search.scoring import sequence_log_probs, summed, target_log_prob
+from cpsbs_jax.search.scoring import sequence_log_probs, sum_of_tokens, summed, target_log_prob
 from cpsbs_jax.types import Decoder
 
 _MOST_PAIRS = 128
@@ -30,6 +33,9 @@ _MANY_PAIRS = 256  # with so many, padding costs more than compiling for several
 # So many outputs share one reading of their source, if their tokens are no more than so many.
 _MOST_IN_GROUP, _TOKENS_IN_GROUP = 8, 1024
 _SHORTEST_OUTPUT, _SOURCE_STEP = 8, 32
+# An output this long keeps a CPU busy alone, so a group takes its outputs in turn. Its empty places
+# then cost nothing, and it can have many.
+_LONG_OUTPUT, _PLACES_IN_TURN = 64, 32
 
 
 class _Lengths(NamedTuple):
@@ -44,6 +50,7 @@ class _Shape(NamedTuple):
 
     lengths: _Lengths
     targets: int
+    in_turn: bool = False
 
 
 class FlaxScorer:
@@ -92,13 +99,24 @@ class FlaxScorer:
         scores = np.zeros(len(pairs))
         for shape, groups in self._groups(pairs).items():
             size = self._groups_in_batch(shape)
-            for start in range(0, len(groups), size):
-                batch = groups[start : start + size]
-                padded = [[pairs[place] for place in group] for group in batch]
-                padded += padded[-1:] * (size - len(batch))
-                for group, row in zip(batch, self._score_groups(padded, shape), strict=False):
-                    scores[group] = row[: len(group)]
+            batches = [groups[start : start + size] for start in range(0, len(groups), size)]
+            count = min(self._cores_for(shape), len(batches))
+            of_cores = [self._scored(pairs, batches[n::count], shape) for n in range(count)]
+            for group, row in cores.side_by_side(of_cores):
+                scores[group] = row[: len(group)]
         return scores
+
+    def _scored(
+        self, pairs: Sequence[Pair], batches: list[list[list[int]]], shape: _Shape
+    ) -> Iterator[tuple[list[int], np.ndarray]]:
+        """Each group of these batches, with its scores."""
+        for batch in batches:
+            padded = [[pairs[place] for place in group] for group in batch]
+            padded += padded[-1:] * (self._groups_in_batch(shape) - len(batch))
+            yield from zip(batch, self._score_groups(padded, shape), strict=False)
+
+    def _cores_for(self, shape: _Shape) -> int:
+        return min(cores.usable(), self._fit(shape.lengths)) if shape.in_turn else 1
 
     def _groups(self, pairs: Sequence[Pair]) -> dict[_Shape, list[list[int]]]:
         """The places of the pairs, in groups of one source and like lengths.
@@ -118,11 +136,23 @@ class FlaxScorer:
             while places:
                 length = padded_length(len(pairs[places[0]][1]), _SHORTEST_OUTPUT)
                 lengths = _Lengths(source_length, length)
-                most = min(padded_length(usual, 1), _TOKENS_IN_GROUP // length, self._fit(lengths))
-                shape = _Shape(lengths, max(most, 1))
-                groups.setdefault(shape, []).append(places[: shape.targets])
-                places = places[shape.targets :]
+                if self._goes_in_turn(length):
+                    shape = _Shape(lengths, _PLACES_IN_TURN, in_turn=True)
+                    alike = sum(len(pairs[place][1]) > length // 2 for place in places)
+                    taken = min(shape.targets, alike)
+                else:
+                    most = min(padded_length(usual, 1), _TOKENS_IN_GROUP // length)
+                    taken = max(min(most, self._fit(lengths)), 1)
+                    shape = _Shape(lengths, taken)
+                groups.setdefault(shape, []).append(places[:taken])
+                places = places[taken:]
         return groups
+
+    def _goes_in_turn(self, length: int) -> bool:
+        is_ours = isinstance(self._network.decoder, Transformer)
+        return (
+            tuning().piecewise and self._devices.is_one_cpu and is_ours and length >= _LONG_OUTPUT
+        )
 
     def _fit(self, lengths: _Lengths) -> int:
         """How many such pairs a team may score at once."""
@@ -132,6 +162,8 @@ class FlaxScorer:
         return int((self._allowed - resident) // each)
 
     def _groups_in_batch(self, shape: _Shape) -> int:
+        if shape.in_turn:
+            return 1
         teams, tokens = self._devices.teams, shape.targets * shape.lengths.target
         wanted = 2 * tuning().tokens_read // max(tokens, shape.lengths.source)
         if self._resources.batch_size:
@@ -146,6 +178,8 @@ class FlaxScorer:
         filled = (pad(row + [[]] * (shape.targets - len(row)), lengths.target) for row in rows)
         targets = jax.tree.map(lambda *parts: np.stack(parts), *filled)
         batch = self._devices.place([pad(sources, lengths.source), targets, context], BY_TEAM)
+        if shape.in_turn:
+            return collect(_in_turn(self._network.decoder, self._common, batch))
         return collect(_under_target(self._network.decoder, self._devices, self._common, batch))
 
     def _lengths(self, pair: Pair) -> _Lengths:
@@ -191,3 +225,20 @@ def _under_target(decoder: Decoder, devices: Devices, common: tuple, batch: list
         return summed(per_token, decoder, params, prompts, tokens, length, context)[..., 0]
 
     return devices.in_each_team(in_team, common, batch)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _in_turn(decoder: Transformer, common: tuple, batch: list) -> Array:
+    """`_under_target` for a batch of one group."""
+    params, target = common
+    prompt, (tokens, length), context = jax.tree.map(lambda leaf: leaf[0], batch)
+    logits_of = decoder.after(params, prompt, tokens.shape[1])
+    per_token = functools.partial(target_log_prob, target)
+
+    def score(tokens: Array, length: Array) -> Array:
+        return sum_of_tokens(per_token, logits_of(tokens), tokens, length, context)[0]
+
+    def unless_empty(output: tuple[Array, Array]) -> Array:
+        return lax.cond(output[1] > 0, score, lambda *_: jnp.float32(0), *output)
+
+    return lax.map(unless_empty, (tokens, length))[None]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import io
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -192,8 +193,20 @@ def _read(path: Path, is_zipped: bool, with_texts: bool) -> tuple[EvalLog, Seque
         summaries = read_eval_log_sample_summaries(path, "eval")
         if not any(_question_of(each).endswith(_SHORTENED) for each in summaries):
             return read_eval_log(path, header_only=True, format="eval"), summaries
-    log = read_eval_log(path, format="eval" if is_zipped else "json")
+    if is_zipped:
+        log = read_eval_log(path, format="eval")
+    else:
+        log = read_eval_log(_without_events(path), format="json")
     return log, log.samples or []
+
+
+def _without_events(path: Path) -> io.BytesIO:
+    """A JSON log less its samples' events, on which the reader would spend most of its time."""
+    log = json.loads(path.read_bytes())
+    for sample in log.get("samples") or []:
+        for unread in ("events", "events_data", "timelines", "transcript"):
+            sample.pop(unread, None)
+    return io.BytesIO(json.dumps(log).encode())
 
 
 def _by_row(samples: Sequence[_Epoch], log: EvalLog) -> list[list[_Epoch]]:
