@@ -222,7 +222,8 @@ def test_the_entry_point_does_not_import_jax():
 
 @pytest.mark.slow
 def test_inspect_eval_runs_the_example_with_the_solver_by_its_name(tiny_folder, tmp_path):
-    command = [sys.executable, "-m", "inspect_ai", "eval", "examples/inspect_task.py"]
+    # Like the `inspect` script, -P keeps the clone off the path. Its egg-info hides the install.
+    command = [sys.executable, "-P", "-m", "inspect_ai", "eval", "examples/inspect_task.py"]
     command += ["--solver=cpsbs_jax/weighted_generate", f"-Smodel={tiny_folder}", "-Sk=3"]
     command += ["--max-tokens=4", f"--log-dir={tmp_path}", "--display=none"]
     subprocess.run(command, cwd=ROOT, check=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
