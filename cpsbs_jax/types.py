@@ -101,6 +101,7 @@ class Report(TypedDict, total=False):
     log_potential: Array  # [K], under a constraint: each result's log φ
     least_log_prob: Array  # [K], from a server: `log_prob` is then the most that it can be
     by_chance: Array  # [K], from a server: the part of each weight that was not sure
+    could_be_right: Array  # the probability of the dropped prefixes that could be a gold answer's
     own: dict[str, Array]  # whatever else a strategy reports
 
 

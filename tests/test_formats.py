@@ -195,8 +195,8 @@ def test_an_interrupted_run_of_the_third_release_resumes(cpsbs, name):
         estimates = [record.get("correct", record)["estimate"] for record in (last, stored)]
         assert estimates[0] == pytest.approx(estimates[1], rel=1e-3)
         likeliest = [[s["text"] for s in each.get("samples", ())][:2] for each in (last, stored)]
-        # The pilot now counts, so the same distribution gets other draws.
-        assert likeliest[0] == likeliest[1] or name == "corpus_error"
+        # These two now spend their slots in another way, so the same distribution gets other draws.
+        assert likeliest[0] == likeliest[1] or name in ("corpus_error", "kept")
 
 
 def test_a_servers_job_of_the_third_release_opens_and_is_drawn_again(cpsbs):

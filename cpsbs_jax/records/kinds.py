@@ -160,6 +160,7 @@ class Estimate:
     unsettled: int | None = added()
     cluster: str | None = added()  # inputs with the same one are one draw from the world
     prompt_sha256: str | None = added()  # where `source` is not all that the model was asked
+    interval_of_draws: list[Figure] | None = added()  # see `Chance`
 
 
 class Chance(TypedDict):
@@ -173,6 +174,9 @@ class Chance(TypedDict):
     bracket: NotRequired[list[float]]
     bias: NotRequired[float]  # under a constraint: an estimate of it, which the interval allows for
     runs: NotRequired[int]  # if the variance is from the spread between so many runs
+    # Where `interval` is narrower than the draws alone allow, as little that is right can have
+    # been missed. Over many inputs that little adds up, so a corpus mean uses this one.
+    interval_of_draws: NotRequired[list[float]]
 
 
 class Answer(TypedDict):

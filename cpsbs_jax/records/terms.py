@@ -136,9 +136,8 @@ def _of_estimate(record: Estimate) -> Term:
         variance = np.array(record.std_error, float) ** 2 + np.zeros(np.shape(record.estimate))
         if record.interval is None and "no_spread" not in record.warnings:
             variance += np.nan
-    figures = {
-        name: getattr(record, name) for name in ("estimate", "interval", "bounds", "bracket")
-    }
+    names = "estimate", "interval", "interval_of_draws", "bounds", "bracket"
+    figures = {name: getattr(record, name) for name in names}
     figures |= {"variance": variance, "bias": record.bias}
     if is_from_repeats or record.bias is not None:
         figures["runs"] = runs
@@ -165,7 +164,8 @@ def _term(figures: Mapping[str, Figure]) -> Term:
     """From the fields of a `Chance`."""
     estimate, variance = (np.array(figures.get(name), float) for name in ("estimate", "variance"))
     bracket = ends_of(figures.get("bracket") or [estimate, estimate])
-    low, high = np.array(figures.get("interval") or bracket, float)
+    interval = figures.get("interval_of_draws") or figures.get("interval") or bracket
+    low, high = np.array(interval, float)
     with np.errstate(invalid="ignore"):  # an open side has no excess
         sides = np.maximum([bracket[0] - low, high - bracket[1]], 0)
     freedom = max(figures.get("runs", math.inf) - 1, 1)

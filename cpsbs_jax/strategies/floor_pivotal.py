@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from cpsbs_jax.strategies.answer_paths import Onward, Paths, Trail
 from cpsbs_jax.strategies.candidates import choose, flatten, pick
 from cpsbs_jax.strategies.pivotal import Pivotal, Sizes
-from cpsbs_jax.types import Choice, Hypotheses, PyTree
+from cpsbs_jax.types import Choice, Hypotheses, PyTree, Report
 
 # A wanted prefix is kept for sure down to this share of the floor. Below it, it adds no variance
 # that is worth a slot.
@@ -24,11 +25,13 @@ class FloorAndWanted(NamedTuple):
 
     floor: Array | np.ndarray  # ε, or 0 to use all k slots
     wanted: Array | np.ndarray  # [S, L]: sequences to keep for sure, padded with −1; S may be 0
+    paths: Paths | None = None  # any other prefixes that could still become a right answer
 
 
 class _State(NamedTuple):
     given: FloorAndWanted
     places: Array  # for the candidates that are not wanted
+    trail: Trail | None
 
 
 class FloorPivotal(Pivotal):
@@ -36,19 +39,24 @@ class FloorPivotal(Pivotal):
 
     `Pivotal` fills its k slots from the first step, mostly with prefixes that it later drops. Here
     a prefix gets a slot only at the weight that it will keep, so a peaked input needs few slots.
-    A prefix of a `wanted` sequence, such as a gold answer, is not left to chance. The weights still
-    sum to 1.
+    A prefix of a `wanted` sequence, such as a gold answer, is not left to chance, and nor is one
+    on the `paths`. The weights still sum to 1.
     """
 
     def init(self, key: Array, given: FloorAndWanted) -> _State:  # type: ignore[override]
-        return _State(given, jnp.int32(_LEAST_PLACES))
+        trail = given.paths and Trail.start(given.paths, self.k)
+        return _State(given, jnp.int32(_LEAST_PLACES), trail)
+
+    def report(self, state: PyTree) -> Report:
+        return {"could_be_right": state.trail.dropped} if state.trail else {}
 
     def select(
         self, key: Array, state: PyTree, hypotheses: Hypotheses, log_probs: Array
     ) -> tuple[Choice, PyTree]:
         log_floor = jnp.log(jnp.maximum(state.given.floor, 1e-30))
         log_sizes = flatten(hypotheses.log_weight, log_probs)
-        sure = self._wanted(state.given, hypotheses, log_probs)
+        onward = state.trail and Onward.of(state.given.paths, state.trail, hypotheses, log_probs)
+        sure = self._sure(state.given, onward, hypotheses, log_probs)
         sizes = Sizes.of(log_sizes.at[sure].set(_SURE, mode="drop"), self.k)
 
         is_sure = sizes.head == _SURE
@@ -61,26 +69,42 @@ class FloorPivotal(Pivotal):
 
         log_size = pick(hypotheses.log_weight, log_probs, index)
         log_weight = jnp.where(jnp.isin(index, sure), log_size, jnp.maximum(log_size, log_least))
-        return choose(index, log_probs, log_weight), state._replace(places=places)
+        choice = choose(index, log_probs, log_weight)
+        trail = onward and onward.after(state.trail, hypotheses, choice)
+        return choice, state._replace(places=places, trail=trail)
 
-    def _wanted(self, given: FloorAndWanted, beam: Hypotheses, log_probs: Array) -> Array:
-        """The candidates that go on with a wanted sequence, and K·V in place of a missing one."""
-        wanted = jnp.asarray(given.wanted)[:, : beam.tokens.shape[1]]
-        (count, length), nowhere = wanted.shape, log_probs.size
-        if not count:
+    def _sure(
+        self, given: FloorAndWanted, onward: Onward | None, beam: Hypotheses, log_probs: Array
+    ) -> Array:
+        """The candidates to keep for sure, and K·V in place of a missing one."""
+        if not len(given.wanted):
             return jnp.zeros(0, jnp.int32)
-        tokens, written = beam.tokens[:, :length], jnp.arange(length) < beam.length[:, None]
-        follows = ((tokens == wanted[:, None]) | ~written).all(axis=2)  # [S, K]
-        follows &= (beam.log_prob > -jnp.inf) & (beam.length <= length)
-        parent = jnp.argmax(follows, axis=1).astype(jnp.int32)
-        # A finished sequence has one child, token 0.
-        following = wanted.at[:, beam.step].get(mode="fill", fill_value=-1)
-        token = jnp.where(beam.finished[parent], 0, following)
-        index = parent * log_probs.shape[1] + token
+        floor, most = jnp.where(given.floor > 0, given.floor, 1 / self.k), self.k // 2
+        index, follows = _following(given.wanted, beam, log_probs.shape[1])
+        if onward is not None:  # most of these turn out wrong, so they get fewer slots
+            parent, token, is_on_a_path = onward.heaviest(beam, self.k // 4)
+            index = jnp.append(index, parent * log_probs.shape[1] + token)
+            follows = jnp.append(follows, is_on_a_path)
         log_size = pick(beam.log_weight, log_probs, index)
-        log_least = jnp.log(_WANTED_DOWN_TO * jnp.where(given.floor > 0, given.floor, 1 / self.k))
-        is_new = ~jnp.tril(index[:, None] == index, -1).any(axis=1)
-        counts = follows.any(axis=1) & (token >= 0) & is_new & (log_size > log_least)
-        # The likeliest of them get up to half of the slots.
-        best = jnp.argsort(jnp.where(counts, -log_size, jnp.inf))[: self.k // 2]
-        return jnp.where(counts, index, nowhere)[best]
+        counts = follows & (log_size > jnp.log(_WANTED_DOWN_TO * floor))
+        counts &= ~jnp.tril((index[:, None] == index) & counts, -1).any(axis=1)
+        # They get up to half of the slots: the wanted sequences first, and the likeliest first.
+        is_only_on_a_path = jnp.arange(len(index)) >= len(given.wanted)
+        best = jnp.lexsort((-log_size, is_only_on_a_path, ~counts))[:most]
+        return jnp.where(counts, index, log_probs.size)[best]
+
+
+def _following(
+    wanted: Array | np.ndarray, beam: Hypotheses, vocabulary: int
+) -> tuple[Array, Array]:
+    """The candidate [S] that goes on with each wanted sequence, and whether there is one."""
+    wanted = jnp.asarray(wanted)[:, : beam.tokens.shape[1]]
+    length = wanted.shape[1]
+    tokens, written = beam.tokens[:, :length], jnp.arange(length) < beam.length[:, None]
+    follows = ((tokens == wanted[:, None]) | ~written).all(axis=2)  # [S, K]
+    follows &= (beam.log_prob > -jnp.inf) & (beam.length <= length)
+    parent = jnp.argmax(follows, axis=1).astype(jnp.int32)
+    # A finished sequence has one child, token 0.
+    following = wanted.at[:, beam.step].get(mode="fill", fill_value=-1)
+    token = jnp.where(beam.finished[parent], 0, following)
+    return parent * vocabulary + token, follows.any(axis=1) & (token >= 0)

@@ -21,6 +21,7 @@ class Finding(NamedTuple):
     # Where more than chance is in doubt: the least and the most that the estimate could have been.
     bracket: Pair | None = None
     bias: np.ndarray | None = None  # of a ratio, as the jackknife estimates it
+    interval_of_draws: Pair | None = None  # see `Chance`
 
     @property
     def half_width(self) -> np.ndarray:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cpsbs_jax.estimators.intervals import constrained, repeats, single_run
-from cpsbs_jax.estimators.intervals.bounds import Pair, Range
-from cpsbs_jax.estimators.intervals.error_bars import ErrorBar
+from cpsbs_jax.estimators.intervals.bounds import SLACK, Pair, Range
+from cpsbs_jax.estimators.intervals.error_bars import ROUNDING, ErrorBar
 from cpsbs_jax.estimators.intervals.finding import Finding, components, finding_of, inside
 from cpsbs_jax.estimators.intervals.runs import WeightedRuns
 from cpsbs_jax.estimators.intervals.single_run import NORMAL_QUANTILE
@@ -27,6 +27,8 @@ class Values(NamedTuple):
     most: np.ndarray
     within: Range | None  # the metric's range, if it is known
     control: np.ndarray | float = 0.0  # has the mean zero, and is taken off to lower the variance
+    # [R]: of the outputs that a run did not find, the most probability with a value above 0.
+    unfound: np.ndarray | float = np.inf
 
     @classmethod
     def known(cls, values: np.ndarray, within: Range | None) -> "Values":
@@ -73,7 +75,7 @@ def estimate_mean(
 
     finding = _with_doubt(as_if, values) if values.is_in_doubt else as_if(values.taken)
     if not runs.mean_lost_mass:
-        return finding
+        return _under_ceiling(finding, runs, values)
     within = values.within or single_run.assumed_range(values.taken[runs.valid])
     return _with_lost_mass(finding, runs, within)
 
@@ -121,6 +123,21 @@ def _with_doubt(as_if: Callable[[np.ndarray], Finding], values: Values) -> Findi
         bounds=finding.bounds and widest(lambda each: each.bounds),
         bracket=widest(lambda each: each.bracket),
     )
+
+
+def _under_ceiling(finding: Finding, runs: WeightedRuns, values: Values) -> Finding:
+    """For f in [0, 1]: E[f] ≤ Σ p·f over what was found, plus the `unfound` probability."""
+    interval = finding.bar.interval
+    if interval is None or np.isinf(values.unfound).any():
+        return finding
+    found = (runs.sure_mass * values.most).sum()
+    # The sure mass is a little short of each probability, and the ceiling must be a little over.
+    ceiling = (found + np.min(values.unfound)) * (1 + 3 * SLACK) + 10 * ROUNDING
+    high = np.maximum(ceiling, finding.bar.estimate)
+    if high >= interval[1]:
+        return finding
+    bar = finding.bar._replace(interval=(interval[0], high))
+    return finding._replace(bar=bar, interval_of_draws=interval)
 
 
 def _with_lost_mass(finding: Finding, runs: WeightedRuns, within: Range) -> Finding:

@@ -23,6 +23,8 @@ def as_chance(finding: Finding) -> Chance:
         chance["bracket"] = as_figure(finding.bracket)
     if finding.bias is not None:
         chance["bias"] = as_figure(finding.bias)
+    if finding.interval_of_draws is not None:
+        chance["interval_of_draws"] = as_figure(finding.interval_of_draws)
     if is_from_repeats or finding.bias is not None:
         chance["runs"] = len(finding.values)
     return chance
@@ -52,6 +54,9 @@ def passing_chance(k: int, correct: Chance, runs: WeightedRuns, right: np.ndarra
     if correct["interval"]:
         low, high = at_least_once(correct["interval"])
         chance["interval"] = [min(low, estimate), max(high, estimate)]
+    if "interval_of_draws" in correct:
+        low, high = at_least_once(correct["interval_of_draws"])
+        chance["interval_of_draws"] = [min(low, estimate), max(high, estimate)]
     if "bracket" in correct:
         low, high = at_least_once(correct["bracket"])
         chance["bracket"] = [min(low, too_low), max(high, too_high)]

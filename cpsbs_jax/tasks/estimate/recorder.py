@@ -102,6 +102,7 @@ class EstimateRecorder(Recorder[Estimate]):
             estimate=as_figure(estimate),
             std_error=as_figure(std_error),
             interval=as_pair(interval and np.clip(interval, *limits_of(record))),
+            interval_of_draws=as_pair(finding.interval_of_draws),
             values=finding.values.tolist(),
             effective_sample_size=weighted.effective_sample_size(runs.log_weight)
             if has_outputs

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -13,6 +14,7 @@ from cpsbs_jax.engines.protocol import Request
 from cpsbs_jax.engines.samplers import sampler_for
 from cpsbs_jax.engines.system import System
 from cpsbs_jax.estimators import stepwise
+from cpsbs_jax.estimators.intervals.mean import Values
 from cpsbs_jax.strategies import Pivotal
 from cpsbs_jax.strategies.floor_pivotal import FloorAndWanted, FloorPivotal
 from cpsbs_jax.tasks.pipeline.controls import Controls, controlled
@@ -20,8 +22,9 @@ from cpsbs_jax.tasks.pipeline.graded import Graded
 from cpsbs_jax.tasks.pipeline.options import EvaluationOptions
 from cpsbs_jax.tasks.pipeline.recorder import Recorder
 from cpsbs_jax.tasks.pipeline.reweighting import REWEIGHTINGS
-from cpsbs_jax.tasks.spending import kept_answers
+from cpsbs_jax.tasks.spending import kept_answers, right_paths
 from cpsbs_jax.tasks.spending.budget import Portion
+from cpsbs_jax.text.thoughts import has_thought
 from cpsbs_jax.types import PyTree, Strategy
 
 STEPWISE_METRICS = ("entropy", "length")
@@ -30,6 +33,16 @@ STEPWISE_METRICS = ("entropy", "length")
 def _stepwise_terms(log_probs: Array, cache: PyTree) -> Array:
     terms = stepwise.entropy(log_probs, cache), stepwise.length(log_probs, cache)
     return jnp.stack(terms, axis=1)
+
+
+def _with_unfound(values: dict[str, Values], outputs: Outputs) -> dict[str, Values]:
+    """Tells `exact_match` how much of what each run did not find could be right."""
+    dropped = outputs.reported("could_be_right")
+    if dropped is None or "exact_match" not in values:
+        return values
+    # Whatever stands before the end of a thought does not count, so no prefix is sure to be wrong.
+    unfound = np.where(any(map(has_thought, outputs.texts)), np.inf, dropped)
+    return values | {"exact_match": values["exact_match"]._replace(unfound=unfound)}
 
 
 class Drawing:
@@ -51,6 +64,7 @@ class Drawing:
             for name in estimators & REWEIGHTINGS.keys()
         }
         self._controls: Controls | None = None
+        self._paths: right_paths.RightPaths | None = None
         self._keeps_golds = self._has_floor = False
         is_free = not system.distribution.constrains(examples)
         if options.spending.budget is not None and is_free:
@@ -70,6 +84,10 @@ class Drawing:
             and options.method.k >= kept_answers.LEAST_WIDTH
             and any(example.golds for example in self._examples)
         )
+        # They narrow each input's own interval, which a corpus error does not ask for.
+        follows_paths = self._keeps_golds and options.spending.corpus_error is None
+        if follows_paths and right_paths.can_follow(self._system, options.grading):
+            self._paths = right_paths.RightPaths(self._system, options.grading)
         if names := controlled(metrics):
             self._controls = Controls(self._system, self._examples, names)
         self._has_floor |= bool(self._keeps_golds or self._controls)
@@ -101,8 +119,9 @@ class Drawing:
             wanted = kept_answers.NONE
             if self._keeps_golds:
                 wanted = kept_answers.kept_answers(self._system, example)
-            floors = np.full(runs, portion.floor, np.float32)
-            given = FloorAndWanted(floors, np.broadcast_to(wanted, (runs, *wanted.shape)))
+            paths = self._paths.of(example) if self._paths else None
+            one = FloorAndWanted(np.array(portion.floor, np.float32), wanted, paths)
+            given = jax.tree.map(lambda leaf: np.broadcast_to(leaf, (runs, *leaf.shape)), one)
         if self._controls:
             given = given, self._controls.reference(example).for_runs(runs)
         return Request(example, runs, given, piece.start)
@@ -112,6 +131,8 @@ class Drawing:
         graded = Graded.of(example, outputs, recorder.metrics, recorder.keeps_texts)
         if self._controls:
             graded = graded._replace(values=self._controls.added(example, outputs, graded.values))
+        if self._paths:
+            graded = graded._replace(values=_with_unfound(graded.values, outputs))
         weights = {
             name: weigh(request, outputs, seeds) for name, weigh in self._reweightings.items()
         }

@@ -80,6 +80,9 @@ class Controlled(FloorPivotal):
         sums = state.sums[choice.parent] + jnp.where(grows, terms, 0).astype(jnp.float32)
         return choice, _Tracked(selection, reference, progress, sums)
 
+    def report(self, state: _Tracked) -> Report:
+        return super().report(state.selection)
+
     def report_slots(self, state: _Tracked) -> Report:
         return {"own": {"sums": state.sums}}
 

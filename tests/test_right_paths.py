@@ -1,0 +1,97 @@
+"""One input's interval for `exact_match` ends where the outputs that could be right do."""
+
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import cpsbs_jax
+from cpsbs_jax.estimators.intervals.pooling import sampling_bar
+from cpsbs_jax.grading.normal_forms import NORMAL_FORMS, plain
+from cpsbs_jax.records.terms import terms_of
+from cpsbs_jax.tasks.spending.right_paths import skeleton
+from cpsbs_jax.text.thoughts import after_thought
+from tests.enumerable import Enumerable, coverage
+from tests.support import assert_mean
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+# A right answer has many spellings here: with an article, in two cases, and with marks around it.
+PIECES = [b" a", b" b", b"B", b"c", b".", b"\xc3", b"\xa9", b".c"]
+TOY, TRIALS = Enumerable(PIECES), 400
+TOY.params[..., 6:] -= 3  # the last three cannot be followed, and are rare in real models too
+OPTIONS = {"metric": "exact_match", "budget": 16, "max_new_tokens": 5, "cut": "text"}
+
+
+def chance(gold, stop=None, toy=TOY):
+    def is_right(tokens):
+        text = toy.written(tokens).decode(errors="replace")
+        said = after_thought(text.split(stop)[0] if stop else text)
+        return said is not None and plain(said) == plain(gold)
+
+    return sum(p for tokens, p in toy.outputs().items() if is_right(tokens))
+
+
+def estimates(gold, toy=TOY, **options):
+    return cpsbs_jax.estimate(toy.model, [[1]] * TRIALS, [gold] * TRIALS, **OPTIONS | options)
+
+
+def is_narrowed(record):
+    return record.interval_of_draws is not None
+
+
+@pytest.mark.parametrize(
+    ("gold", "stop"),
+    [("bc", None), ("bé", None), pytest.param("bc", ".", marks=pytest.mark.slow)],
+)
+def test_the_ceiling_is_never_below_the_truth(gold, stop):
+    exact, found = chance(gold, stop), estimates(gold, stop=stop)
+    assert_mean([each.estimate for each in found], exact, rounding=1e-4)
+    narrowed = list(filter(is_narrowed, found))
+    assert len(narrowed) > TRIALS / 2
+    assert all(exact <= each.interval[1] < each.interval_of_draws[1] for each in narrowed)
+    assert coverage([each.interval for each in found], exact) >= 0.93
+
+
+def test_a_corpus_mean_keeps_the_allowance_of_the_draws():
+    found = estimates("bc")
+    narrowed = next(filter(is_narrowed, found))
+    ((_, term),) = terms_of(narrowed)
+    _, high = sampling_bar([term], 1).interval
+    assert high == pytest.approx(narrowed.interval_of_draws[1])
+
+    chances = cpsbs_jax.answers(TOY.model, [[1]] * TRIALS, ["bc"] * TRIALS, **OPTIONS)
+    intervals = [each.correct["interval"] for each in chances]
+    np.testing.assert_allclose(intervals, np.clip([each.interval for each in found], 0, 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"normalize": "squad"}, {"stop": "c"}])
+def test_no_ceiling_where_other_letters_can_be_right(options):
+    assert not any(map(is_narrowed, estimates("b", **options)))
+
+
+def test_no_ceiling_where_thoughts_are_written():
+    thinker = Enumerable([*PIECES[:-1], b"</think>"])
+    found = estimates("b", thinker)
+    assert coverage([each.interval for each in found], chance("b", toy=thinker)) >= 0.93
+    assert sum(map(is_narrowed, found)) < TRIALS / 20
+
+
+@settings(derandomize=True, database=None, max_examples=500)
+@given(
+    st.lists(st.sampled_from([*"aAbßΣİ01.,+$'\"*() \n¿“Ａ５é\u0301한", "the ", "An "]), max_size=8)
+)
+def test_normal_forms_keep_the_skeleton_but_for_an_article(parts):
+    whole = "".join(map(skeleton, parts))
+    for name in ("plain", "lower", "none"):
+        kept = skeleton(NORMAL_FORMS[name]("".join(parts)))
+        assert whole in (article + kept for article in ("", "a", "an", "the"))
+
+
+@pytest.mark.slow
+def test_no_character_changes_its_skeleton_in_the_plain_form():
+    letters = (chr(code) for code in range(sys.maxunicode) if chr(code).isprintable())
+    assert [each for each in letters if skeleton(plain(each)) != skeleton(each)] == []
