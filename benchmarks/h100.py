@@ -69,12 +69,14 @@ class Work(NamedTuple):
     limit: int  # max_new_tokens
     room: int  # the stage that is compiled
     shards: int = 1
+    places: int | None = None  # if the inputs share fewer rows than they have slots
 
 
 _MODELS = {"1.5B": shapes.QWEN_1_5B, "70B": shapes.LLAMA_70B}
 WORKS = (
     Work("1.5B", "pivotal", 32, limit=512, room=512),
     Work("1.5B", "pivotal", 32, limit=2048, room=512),
+    Work("1.5B", "pivotal", 48, limit=2048, room=512, places=512),
     Work("1.5B", "cpsbs", 32, limit=2048, room=512),
     Work("1.5B", "beam", 32, limit=2048, room=512),
     Work("70B", "pivotal", 16, limit=2048, room=2048, shards=8),
@@ -93,7 +95,7 @@ def _count(work: Work) -> Row:
     results = memory.output_size_in_bytes - memory.alias_size_in_bytes
     held = memory.argument_size_in_bytes + memory.temp_size_in_bytes + results
     return work._asdict() | {
-        "rows": work.inputs * _K,
+        "rows": work.places or work.inputs * _K,
         "GB moved": _gigabytes(step),
         "of it in trips by data": _gigabytes([launch for launch in step if launch.by_data]),
         "kernels": len(step),
@@ -114,7 +116,8 @@ def compile_loop(work: Work) -> jax.stages.Compiled:
     rules = Rules(METHODS[work.method](_K), Target(), (1,), work.limit)
     one = lanes.prefill_shapes(decoder, params, pad([[]], _PROMPT), 1)
     starts = jax.eval_shape(compiled.starts_of, 0, 0, pack([Request(Example(1), 1)], 1, 1))
-    state = lanes.shapes(Stepper(decoder, params, rules), one, starts, work.inputs, work.room)
+    stepper = Stepper(decoder, params, rules)
+    state = lanes.shapes(stepper, one, starts, work.inputs, work.room, work.places)
     there = functools.partial(_there, devices)
     state = jax.tree.map(there, state, shards.lane_specs(devices, state))
     rules, enough_free = jax.tree.map(lambda x: there(x, EVERYWHERE), (rules, np.int32(1)))

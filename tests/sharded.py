@@ -6,8 +6,10 @@ import sys
 import jax
 
 import cpsbs_jax
+from cpsbs_jax.common import hardware
+from cpsbs_jax.search.cache import packed
 
-PROMPTS = [[3, 9, 4, 7, 5], [6, 2], [8, 8, 3]]
+PROMPTS = [[3, 9, 4, 7, 5], [6, 2], [8, 8, 3], [4], [7, 5], [9, 3, 3], [5, 6]]
 
 
 def figures(folder, shards):
@@ -24,4 +26,7 @@ def figures(folder, shards):
 
 
 if __name__ == "__main__":
+    # Under an accelerator's tuning, the outputs then count as long and their lanes share rows.
+    if not hardware.tuning().piecewise:
+        hardware.chosen, packed._SMALL_BYTES = hardware.tuning()._replace(first_room=3, rows=4), 0
     print(json.dumps(figures(sys.argv[1], int(sys.argv[2]))))

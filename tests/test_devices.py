@@ -6,8 +6,10 @@ import socket
 import subprocess
 import sys
 
+import jax
 import pytest
 
+from cpsbs_jax.engines.flax.devices import Devices
 from tests import sharded
 from tests.support import COMMAND, ROOT, records
 from tests.test_families import with_words
@@ -73,3 +75,8 @@ def test_shards_give_one_devices_results(tmp_path, tiny_folder, name, shards, tu
     expected = sharded.figures(folder, 1)
     assert found["shares"] == [1 / shards] and found["tokens"] == expected["tokens"]
     assert found["log_probs"] == pytest.approx(expected["log_probs"], abs=1e-3)
+
+
+def test_several_teams_that_split_a_head_are_refused_on_cpus():
+    with pytest.raises(ValueError, match="give model_shards = 2 or 8"):
+        Devices.of(4, kv_heads=2, devices=jax.devices("cpu")[:1] * 8)

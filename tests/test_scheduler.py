@@ -13,11 +13,13 @@ import cpsbs_jax
 from cpsbs_jax.common import hardware
 from cpsbs_jax.data.examples import examples_of
 from cpsbs_jax.engines.flax import compiled, cores, prefilling
+from cpsbs_jax.engines.flax.engine import FlaxEngine
 from cpsbs_jax.engines.flax.padding import few_lengths
 from cpsbs_jax.engines.flax.scheduler import Scheduler
 from cpsbs_jax.engines.memory import Costs
 from cpsbs_jax.engines.protocol import Workload
 from cpsbs_jax.engines.system import System
+from cpsbs_jax.search.cache import packed
 from cpsbs_jax.strategies import StochasticBeam
 from cpsbs_jax.tasks.sample import DrawOptions
 from tests.test_families import with_words
@@ -49,27 +51,78 @@ def assert_scored_alike(model, prompts, samples):
     np.testing.assert_allclose([h.log_prob for _, h in pairs], forced, atol=1e-3)
 
 
+def assert_decoded_alike(found, expected):
+    for sample in found:
+        for slot, hypothesis in enumerate(sample.hypotheses):
+            at = sample.line - 1, sample.repeat, slot
+            assert hypothesis.tokens == expected.tokens[at][: expected.length[at]].tolist()
+            assert hypothesis.log_weight == pytest.approx(expected.log_weight[at], abs=1e-3)
+
+
+def decoded(model, prompts, strategy, repeats, limit):
+    keys = cpsbs_jax.run_keys(0, list(range(1, len(prompts) + 1)), repeats)
+    arguments = model.decoder, model.params, model.prompts(prompts), keys, strategy
+    return jax.device_get(cpsbs_jax.decode(*arguments, max_new_tokens=limit))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("tuning", [hardware.CPU, hardware.ACCELERATOR], ids=["cpu", "accelerator"])
 def test_refilled_and_paused_lanes_give_the_results_of_decode(causal, monkeypatch, tuning):
     prompts, limit = [words(n) for n in (3, 9, 1, 20, 5, 7, 2, 11, 4, 6, 8)], 16
-    keys = cpsbs_jax.run_keys(0, list(range(1, len(prompts) + 1)), 2)
-    arguments = causal.decoder, causal.params, causal.prompts(prompts), keys, StochasticBeam(2)
-    expected = jax.device_get(cpsbs_jax.decode(*arguments, max_new_tokens=limit))
+    expected = decoded(causal, prompts, StochasticBeam(2), 2, limit)
     assert expected.length.max() == limit and expected.length.max(axis=(1, 2)).min() < limit
 
-    monkeypatch.setattr(hardware, "chosen", tuning._replace(first_room=8))
+    monkeypatch.setattr(hardware, "chosen", tuning._replace(first_room=8, lanes_for_long_outputs=1))
     monkeypatch.setattr(Costs, "units_that_fit", lambda self, allowed, rows, room: 32 // room)
     with mock.patch.object(compiled, "resume", wraps=compiled.resume) as resume:
         found = cpsbs_jax.sample(
             causal, prompts, method="sbs", k=2, repeats=2, max_new_tokens=limit
         )
     assert resume.call_count >= 2
-    for sample in found:
-        for slot, hypothesis in enumerate(sample.hypotheses):
-            at = sample.line - 1, sample.repeat, slot
-            assert hypothesis.tokens == expected.tokens[at][: expected.length[at]].tolist()
-            assert hypothesis.log_weight == pytest.approx(expected.log_weight[at], abs=1e-3)
+    assert_decoded_alike(found, expected)
+
+
+@pytest.mark.slow
+def test_finished_slots_give_their_rows_to_other_inputs(causal, monkeypatch):
+    rng = np.random.default_rng(1)
+    prompts, k, limit = [rng.integers(3, 12, 1 + n % 9).tolist() for n in range(40)], 4, 24
+    expected = decoded(causal, prompts, StochasticBeam(k), 1, limit)
+    tuning = hardware.ACCELERATOR._replace(first_room=6, rows=3 * k, lanes_for_long_outputs=2)
+    monkeypatch.setattr(hardware, "chosen", tuning)
+    monkeypatch.setattr(packed, "_SMALL_BYTES", 0)  # so that prompts are read as large ones are
+    # The last room has no spare lanes, as if the memory were short, so rows move both ways.
+    with_spares = FlaxEngine._with_spare_lanes
+    monkeypatch.setattr(
+        FlaxEngine,
+        "_with_spare_lanes",
+        lambda engine, costs, rows, room, length: (
+            with_spares(engine, costs, rows, room, length) if room < limit else None
+        ),
+    )
+    statuses, advance = [], compiled.advance
+
+    def noted(*arguments):
+        state, status = advance(*arguments)
+        statuses.append(jax.device_get(status))
+        return state, status
+
+    def sample_and_check():
+        with mock.patch.object(compiled, "advance", side_effect=noted):
+            found = cpsbs_jax.sample(causal, prompts, method="sbs", k=k, max_new_tokens=limit)
+        assert_decoded_alike(found, expected)
+
+    sample_and_check()
+    assert max(status.busy.sum() for status in statuses) > 3  # more inputs than the rows would hold
+    lanes = [count for count, _ in itertools.groupby(len(status.busy) for status in statuses)]
+    assert lanes[:3] == [3, 6, 3]
+
+    # The places seldom run out, unless inputs start with no regard for them.
+    def every_free_lane(scheduler):
+        return [[lane for lane, unit in enumerate(scheduler._held) if unit is None]]
+
+    monkeypatch.setattr(Scheduler, "_free_lanes", every_free_lane)
+    sample_and_check()
+    assert any(status.crowded_out.any() for status in statuses)
 
 
 def test_each_core_has_a_batch_and_no_result_shows_it(causal, monkeypatch):

@@ -15,6 +15,8 @@ class Tuning(NamedTuple):
     tokens_read: int  # of prompts, in one pass over the weights
     rows: int  # in a batch; more are no faster
     least_rows_for_a_core: int  # with fewer, a batch of its own would wait for the weights
+    # Once outputs outgrow the first room, a batch has this many lanes for each that its rows fill.
+    lanes_for_long_outputs: float
     batches_in_window: int  # the inputs of this many batches all finish before any is written
     scan_unroll: int
     trials: int  # of rejection sampling, in one trip of its loop
@@ -27,6 +29,7 @@ CPU = Tuning(
     tokens_read=256,
     rows=512,
     least_rows_for_a_core=64,
+    lanes_for_long_outputs=1,
     batches_in_window=4,
     scan_unroll=1,
     trials=1,
@@ -39,6 +42,7 @@ ACCELERATOR = Tuning(
     tokens_read=2048,
     rows=1024,
     least_rows_for_a_core=1024,
+    lanes_for_long_outputs=1.5,
     batches_in_window=8,
     scan_unroll=16,
     trials=16,

@@ -17,6 +17,7 @@ from cpsbs_jax.search import batch
 from cpsbs_jax.search.batch import Runs
 from cpsbs_jax.search.cache import cache_kind
 from cpsbs_jax.search.cache.base import Cache, Children, Stepper
+from cpsbs_jax.search.cache.shared_rows import SharedRows
 from cpsbs_jax.search.chunks import take, zeros
 from cpsbs_jax.types import Decoder, PyTree
 
@@ -43,7 +44,9 @@ class Starts(NamedTuple):
 class Lanes(NamedTuple):
     runs: Runs
     cache: Cache
-    cached: Array  # [lanes]: the tokens that the cache has; fewer than `steps` after `resume`
+    # [lanes]: the tokens that the cache has. That is fewer than `steps` after `resume`, and −1 in a
+    # lane that was crowded out.
+    cached: Array
 
     @property
     def busy(self) -> Array:
@@ -63,6 +66,26 @@ class Lanes(NamedTuple):
     def full(self) -> Array:
         """Whether some lane needs more room for its next step."""
         return (self.busy & (self.steps >= self.room)).any()
+
+    @property
+    def claims(self) -> Array:
+        """The rows that each lane is likely to need: those of its slots that have not finished."""
+        run = self.runs.run
+        is_open = ~run.hypotheses.finished & run.live.any(axis=2, keepdims=True)
+        return is_open.sum(axis=(1, 2), dtype=jnp.int32)
+
+    @property
+    def crowded_out(self) -> Array:
+        """The lanes whose rows found no place. They must be paused before the next step."""
+        return self.busy & (self.cached < 0)
+
+    def has_space_for(self, count: Array) -> Array:
+        """Whether so many more inputs could start."""
+        has_lanes = (~self.busy).sum() >= count
+        if self.cache.places is None:
+            return has_lanes
+        rows = self.runs.row[0].size
+        return has_lanes & (self.claims.sum() + count * rows <= self.cache.places)
 
 
 def prefill_shapes(decoder: Decoder, params: PyTree, inputs: PyTree, steps: int) -> Prefilled:
@@ -84,12 +107,23 @@ def _prefill_shapes(decoder: Decoder, structure: PyTree, leaves: tuple, steps: i
     return of_result.unflatten(jax.ShapeDtypeStruct(*kind) for kind in kinds)
 
 
-def shapes(stepper: Stepper, one: Prefilled, starts: Starts, count: int, room: int) -> Lanes:
-    """The shapes of `count` lanes, for inputs like `one` and runs like `starts`."""
+def shapes(
+    stepper: Stepper,
+    one: Prefilled,
+    starts: Starts,
+    count: int,
+    room: int,
+    places: int | None = None,
+) -> Lanes:
+    """The shapes of `count` lanes, for inputs like `one` and runs like `starts`.
+
+    With `places`, only so many of their rows can be live at once.
+    """
     entries, state = split_histories(one.cache)
     prediction = jax.eval_shape(stepper.predict, one.logits, state)
     rows = starts.active.shape[1] * stepper.rules.strategy.k
-    cache = cache_kind().shapes(Cache(one.shared, prediction, state, entries), count, rows, room)
+    sizes = Cache(one.shared, prediction, state, entries), count, rows, room
+    cache = SharedRows.with_places(*sizes, places) if places else cache_kind().shapes(*sizes)
     init = functools.partial(batch.init, stepper.rules, like=prediction, room=room)
     runs = jax.eval_shape(init, *starts)
     runs = jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), runs)
@@ -143,12 +177,26 @@ def step(stepper: Stepper, lanes: Lanes) -> Lanes:
     token = jax.vmap(lambda tokens, at: tokens[..., at])(runs.run.hypotheses.tokens, t)
     by_lane = (each.reshape(len(each), -1) for each in (runs.row, token, runs.run.live))
     parent_row, token, live = by_lane
+    cached = lanes.cached + lanes.busy
+    if lanes.cache.places is not None:
+        # A fork can take a finished slot, so a lane may need more rows than it claimed.
+        fits = _oldest_that_fit(live.sum(axis=1), lanes.steps, lanes.cache.places)
+        live, cached = live & fits[:, None], jnp.where(fits, cached, -1)
     cache, row = lanes.cache.extend(stepper, Children(parent_row, token, live, t))
-    return Lanes(runs._replace(row=row.reshape(runs.row.shape)), cache, lanes.cached + lanes.busy)
+    return Lanes(runs._replace(row=row.reshape(runs.row.shape)), cache, cached)
+
+
+def _oldest_that_fit(rows: Array, steps: Array, places: int) -> Array:
+    """Whether each lane's `rows` get places, if those that have taken more steps come first."""
+    order = jnp.argsort(-steps)
+    return (jnp.cumsum(rows[order]) <= places)[jnp.argsort(order)]
 
 
 def advance(stepper: Stepper, lanes: Lanes, goes_on: Callable[[Lanes], Array]) -> Lanes:
-    """The one beam loop. `goes_on` must be False once the lanes are full, or none is busy."""
+    """The one beam loop. `goes_on` must be False once the lanes are full, or none is busy.
+
+    Where rows share their places, it must also be False once a lane is crowded out.
+    """
     return lax.while_loop(goes_on, functools.partial(step, stepper), lanes)
 
 

@@ -30,6 +30,8 @@ class LaneStatus(NamedTuple):
 
     busy: Array
     steps: Array
+    claims: Array
+    crowded_out: Array
     results: Beams  # they count where the lane is not busy
 
 
@@ -103,13 +105,24 @@ def advance(
         (params, rules, enough_free), (state, held) = common, by_team
 
         def goes_on(state: Lanes) -> Array:
-            return state.busy.any() & ~state.full & ((~state.busy).sum() < enough_free)
+            needs_the_host = state.full | state.has_space_for(enough_free)
+            if state.cache.places is not None:
+                needs_the_host |= state.crowded_out.any()
+            return state.busy.any() & ~needs_the_host
 
-        state = lanes.advance(Stepper(decoder, params, rules), lanes.only(state, held), goes_on)
-        return state, LaneStatus(state.busy, state.steps, batch.finish(rules, state.runs))
+        stepper = Stepper(decoder, params, rules, devices.whole_in_team)
+        state = lanes.advance(stepper, lanes.only(state, held), goes_on)
+        results = batch.finish(rules, state.runs)
+        return state, LaneStatus(state.busy, state.steps, state.claims, state.crowded_out, results)
 
     state, status = devices.in_each_team(in_team, (params, rules, enough_free), (state, held))
     return _in_place(devices, state), status
+
+
+@jax.jit
+def copied(runs: Runs) -> Runs:
+    """Runs that outlive their batch's next step, which writes over its own."""
+    return jax.tree.map(jnp.copy, runs)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
@@ -122,10 +135,14 @@ def resume(devices: Devices, state: Lanes, into: Array, paused: Runs, lane: Arra
 def resize(
     devices: Devices, shape: tuple[int, ...], sharding: NamedSharding, array: Array, kept: Array
 ) -> Array:
-    """One array of `Lanes` in another shape, with the lanes `kept` of each team."""
+    """One array of `Lanes` in another shape, with the lanes `kept` [lanes] of each team.
+
+    With `kept` [lanes, rows], it keeps single rows, which are counted over all of a team's lanes.
+    """
 
     def in_team(_: None, by_team: tuple[Array, Array]) -> Array:
         array, kept = by_team
+        array = array.reshape(-1, *array.shape[kept.ndim :])
         return lanes.resized(array[kept], (len(kept), *shape[1:]))
 
     resized = devices.in_each_team(in_team, None, (array, kept))

@@ -38,6 +38,12 @@ class Devices:
             )
         heads = math.gcd(shards, kv_heads)
         grid = np.array(devices).reshape(-1, heads, shards // heads)
+        # The parts of a head are passed between neighbours, which hangs as `whole_in_team` says.
+        if len(grid) > 1 and heads < shards and devices[0].platform == "cpu":
+            raise ValueError(
+                f"model_shards = {shards} splits a key-value head, and on CPUs that needs all "
+                f"{len(devices)} devices; give model_shards = {heads} or {len(devices)}"
+            )
         return cls(Mesh(grid, (TEAMS, HEADS, PARTS)))
 
     @property
@@ -70,6 +76,15 @@ class Devices:
             axis_names={TEAMS} if self.shards > 1 else set(self.mesh.axis_names),
             check_vma=False,
         )(common, by_team)
+
+    def whole_in_team(self, array: jax.Array) -> jax.Array:
+        """Inside `in_each_team`, gives every shard of a team all of an array.
+
+        To pad an array that is split, XLA passes parts between neighbours, and all teams must join
+        in that. A team whose loop has ended never would.
+        """
+        is_at_risk = self.teams > 1 and self.shards > 1
+        return jax.lax.with_sharding_constraint(array, EVERYWHERE) if is_at_risk else array
 
     def place(self, tree: PyTree, spec: PartitionSpec) -> PyTree:
         """Puts values that every host holds in full onto the devices."""

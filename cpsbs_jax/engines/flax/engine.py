@@ -17,7 +17,7 @@ from cpsbs_jax.engines.flax.devices import EVERYWHERE
 from cpsbs_jax.engines.flax.network import Network
 from cpsbs_jax.engines.flax.padding import few_lengths
 from cpsbs_jax.engines.flax.prefilling import Ids, PieceReader, Reader
-from cpsbs_jax.engines.flax.scheduler import Scheduler, Unit
+from cpsbs_jax.engines.flax.scheduler import Scheduler, Size, Unit
 from cpsbs_jax.engines.keys import Seeds
 from cpsbs_jax.engines.memory import Costs
 from cpsbs_jax.engines.protocol import Request, Workload
@@ -68,8 +68,8 @@ class FlaxEngine:
         stepper = Stepper(self._network.decoder, self._network.placed_params, rules)
         numbers = np.uint32(seeds.seed), np.int32(seeds.stream)
         for length, units in self._by_length(requests).items():
-            count, lanes_by_room = self._batches(rules, length)
-            common = lanes_by_room, self.batch.runs, numbers
+            count, size_by_room = self._batches(rules, length)
+            common = size_by_room, self.batch.runs, numbers
             schedulers = [
                 Scheduler(stepper, self._devices, copy.copy(self._reader(length)), *common)
                 for _ in range(min(count, len(units)))
@@ -78,8 +78,8 @@ class FlaxEngine:
             batches = [each.run(units[n::count]) for n, each in enumerate(schedulers)]
             yield from cores.side_by_side(batches)
 
-    def _batches(self, rules: Rules, length: int) -> tuple[int, dict[int, int]]:
-        """How many batches share the planned lanes and the memory, and each one's lanes by room."""
+    def _batches(self, rules: Rules, length: int) -> tuple[int, dict[int, Size]]:
+        """How many batches share the planned lanes and the memory, and each one's size by room."""
         costs, rows = self._costs(rules.strategy.k, length), self.batch.runs * rules.strategy.k
         units, working = self.batch.units, costs.fixed - self._network.resident_bytes
 
@@ -92,8 +92,25 @@ class FlaxEngine:
         while count > 1 and lanes_that_fit(count, rules.max_steps) < 1:
             count -= 1
         most = math.ceil(units / count)
-        sizes = rooms(rules.max_steps)
-        return count, {room: min(max(lanes_that_fit(count, room), 1), most) for room in sizes}
+        sizes = {}
+        for room in rooms(rules.max_steps):
+            whole = min(max(lanes_that_fit(count, room), 1), most)
+            sizes[room] = self._with_spare_lanes(costs, rows, room, length) or Size(whole, whole)
+        return count, sizes
+
+    def _with_spare_lanes(self, costs: Costs, rows: int, room: int, length: int) -> Size | None:
+        """A batch in which finished slots give their rows to other inputs, if that should pay."""
+        factor, workload = tuning().lanes_for_long_outputs, self._workload
+        histories, _ = split_histories(self._network.shapes(length, self._limit).cache)
+        if factor == 1 or room == costs.first_room or rows == 1 or not histories:
+            return None
+        with_spares = costs._replace(unit=factor * costs.unit, row=factor * costs.row)
+        whole = min(with_spares.units_that_fit(self._allowed, rows, room), self.batch.units)
+        # Without inputs that wait there is nobody to give a row to.
+        inputs = len(workload.examples) * math.ceil(workload.runs / self.batch.runs)
+        inputs = min(inputs, workload.resources.batch_size or inputs)
+        count = min(int(factor * whole), math.ceil(inputs / self._devices.teams))
+        return Size(count, whole) if count > whole > 0 else None
 
     def _by_length(self, requests: Sequence[Request]) -> dict[int, list[Unit]]:
         """The units for each padded length, in the order in which they are to start."""

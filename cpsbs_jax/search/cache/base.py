@@ -1,10 +1,11 @@
-"""What the two caches have in common.
+"""What the caches have in common.
 
 A batch has a *lane* for each input. A lane has as many *rows* as its runs have slots, and a row
 holds one prefix. Its histories have *room* for so many tokens, which can be fewer than the limit.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple, Self, TypeVar
 
 import jax
@@ -35,6 +36,7 @@ class Stepper:
     decoder: Decoder
     params: PyTree
     rules: Rules
+    gather: Callable[[Array], Array] = lambda logits: logits  # if they lie on several devices
 
     def step(
         self, shared: PyTree, state: PyTree, histories: list[History], token: Array, t: Array
@@ -43,7 +45,7 @@ class Stepper:
         cache = put_histories(state, histories)
         cache, logits = self.decoder.step(self.params, shared, cache, token, t)
         entries, state = split_histories(cache)
-        return self.predict(logits, state), state, entries
+        return self.predict(self.gather(logits), state), state, entries
 
     def predict(self, logits: Array, state: PyTree) -> Prediction:
         coverage = self.decoder.coverage(state) if isinstance(self.decoder, HasCoverage) else None
@@ -81,6 +83,11 @@ class Cache(struct.PyTreeNode):
         prediction, state = with_leading((one.prediction, one.state), lanes, rows)
         entries = jax.tree.map(stored, one.entries)
         return cls(with_leading(one.shared, lanes), prediction, state, entries)
+
+    @property
+    def places(self) -> int | None:
+        """How many rows can be live at once, if not all can."""
+        return None
 
     def extend(self, stepper: Stepper, children: Children) -> tuple[Self, Array]:
         """Runs the decoder on the live children. Also returns the row [lanes, rows] of each."""

@@ -49,15 +49,20 @@ class _ByLane(PerInput):
         return take(results, lax.axis_index(ROWS))
 
 
-def shared_of(shared: PyTree, lane: Array, lanes: Array, rows_in_lane: int) -> PyTree:
-    """What one row sees of shared [B, ...]. It is in `lane`, and its call's rows are in `lanes`."""
+def in_tiles(lanes: Array, rows_in_lane: int) -> Callable[[PyTree], PerInput]:
+    """For `shared_of`, in a call whose rows are in `lanes`, with each lane's side by side."""
+    return lambda value: _ByLane(value, lanes, min(rows_in_lane, _TILE))
+
+
+def shared_of(shared: PyTree, lane: Array, uncopied: Callable[[PyTree], PerInput]) -> PyTree:
+    """What a row in `lane` sees of shared [B, ...]. It reads a large part through `uncopied`."""
 
     def of_part(part: PyTree) -> PyTree:
         count = min(map(len, jax.tree.leaves(part)), default=1)
         if count == 1:
             return take(part, 0)
         if isinstance(part, PerInput) and size_in_bytes(part) > count * _SMALL_BYTES:
-            return _ByLane(part.value, lanes, min(rows_in_lane, _TILE))
+            return uncopied(part.value)
         return take(part, lane)
 
     return jax.tree.map(of_part, shared, is_leaf=lambda node: isinstance(node, PerInput))

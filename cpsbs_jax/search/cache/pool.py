@@ -120,7 +120,7 @@ class Pool(Cache):
             histories: list[History] = [
                 PooledHistory(entries, one.lane, path, longest) for entries in self.entries
             ]
-            shared = packed.shared_of(self.shared, one.lane, work.lane, rows)
+            shared = packed.shared_of(self.shared, one.lane, packed.in_tiles(work.lane, rows))
             return stepper.step(shared, state, histories, one.token, one.t)
 
         return jax.vmap(of_row, axis_name=packed.ROWS)(work)

@@ -4,6 +4,7 @@ A parent's first child goes on in the parent's row, which is written in place. A
 copies that row into one that has no child. Nothing else is ever moved.
 """
 
+import functools
 from typing import Self
 
 import jax
@@ -13,6 +14,7 @@ from jax import Array
 from cpsbs_jax.common.history import History, StoredHistory
 from cpsbs_jax.search.cache.base import Axis, Cache, Children, Stepper
 from cpsbs_jax.search.chunks import for_live, take, zeros
+from cpsbs_jax.search.steps import Prediction
 from cpsbs_jax.types import PyTree
 
 _COPIES_AT_ONCE = 16
@@ -30,22 +32,31 @@ class SlotRows(Cache):
         return zeros(shapes)
 
     def extend(self, stepper: Stepper, children: Children) -> tuple[Self, Array]:
-        row_of_slot = jax.vmap(_assign)(children.parent_row, children.live)
-        parent, token, live = jax.vmap(_by_row)(row_of_slot, children[:3])
-        entries = _copy_forks(self.entries, parent, live & (children.t > 0)[:, None])
-
-        def of_row(shared: PyTree, t: Array, state: PyTree, stored: list, token: Array) -> PyTree:
-            in_order = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, _time_axis(leaf), 0), stored)
-            histories: list[History] = [StoredHistory(each) for each in in_order]
-            return stepper.step(shared, state, histories, token, t)
-
-        of_lane = jax.vmap(of_row, (None, None, 0, 0, 0))
+        row_of_slot, (parent, token, live, t) = in_rows(children)
+        lanes, rows = parent.shape
+        forks = live & (t > 0)[:, None] & (parent != jnp.arange(rows))
+        entries = copy_rows(self.entries, parent + rows * jnp.arange(lanes)[:, None], forks)
+        of_lane = jax.vmap(functools.partial(step_row, stepper), (None, None, 0, 0, 0))
         state = jax.vmap(take)(self.state, parent)
-        prediction, state, newest = jax.vmap(of_lane)(
-            self.shared, children.t, state, entries, token
-        )
-        entries = jax.tree.map(lambda old, new: _write(old, new, children.t, live), entries, newest)
+        prediction, state, newest = jax.vmap(of_lane)(self.shared, t, state, entries, token)
+        entries = write(entries, newest, t, live)
         return self.replace(prediction=prediction, state=state, entries=entries), row_of_slot
+
+
+def in_rows(children: Children) -> tuple[Array, Children]:
+    """Each slot's row [lanes, rows], and the children in the order of those rows."""
+    row_of_slot = jax.vmap(_assign)(children.parent_row, children.live)
+    parent, token, live = jax.vmap(take)(children[:3], jnp.argsort(row_of_slot))
+    return row_of_slot, Children(parent, token, live, children.t)
+
+
+def step_row(
+    stepper: Stepper, shared: PyTree, t: Array, state: PyTree, stored: list[PyTree], token: Array
+) -> tuple[Prediction, PyTree, list[PyTree]]:
+    """`Stepper.step` on one row's entries, as they are stored."""
+    in_order = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, _time_axis(leaf), 0), stored)
+    histories: list[History] = [StoredHistory(each) for each in in_order]
+    return stepper.step(shared, state, histories, token, t)
 
 
 def _time_axis(row: Array) -> int:
@@ -63,29 +74,25 @@ def _assign(parent_row: Array, live: Array) -> Array:
     return jnp.where(inherits, parent_row, childless_rows[jnp.cumsum(~inherits) - 1])
 
 
-def _by_row(row_of_slot: Array, by_slot: PyTree) -> PyTree:
-    return take(by_slot, jnp.argsort(row_of_slot))
-
-
-def _copy_forks(entries: list[PyTree], parent: Array, has_past: Array) -> list[PyTree]:
-    """Gives each row [lanes, rows] that `has_past` the entries of its `parent` row."""
-    lanes, rows = parent.shape
+def copy_rows(entries: list[PyTree], source: Array, is_wanted: Array) -> list[PyTree]:
+    """Gives each wanted row [lanes, rows] the entries of its `source`, counted over all lanes."""
+    lanes, rows = source.shape
 
     def copy(index: Array, wanted: Array, entries: list[PyTree]) -> list[PyTree]:
         lane, row = jnp.divmod(index, rows)
-        source, into = (lane, parent[lane, row]), (jnp.where(wanted, lane, lanes), row)
-        return jax.tree.map(lambda leaf: leaf.at[into].set(leaf[source], mode="drop"), entries)
+        origin, into = jnp.divmod(source[lane, row], rows), (jnp.where(wanted, lane, lanes), row)
+        return jax.tree.map(lambda leaf: leaf.at[into].set(leaf[origin], mode="drop"), entries)
 
-    forks = has_past & (parent != jnp.arange(rows))
-    return for_live(copy, entries, forks.ravel(), _COPIES_AT_ONCE)
+    return for_live(copy, entries, is_wanted.ravel(), _COPIES_AT_ONCE)
 
 
-def _write(entries: Array, newest: Array, t: Array, live: Array) -> Array:
-    """Puts each live row's `newest` entry at its lane's position t."""
+def write(entries: list[PyTree], newest: list[PyTree], t: Array, live: Array) -> list[PyTree]:
+    """Puts the `newest` entries of each live row [lanes, rows] at its lane's position t."""
 
     def of_row(stored: Array, new: Array, at: Array) -> Array:
         before = (slice(None),) * _time_axis(stored)
         return stored.at[(*before, at)].set(new.astype(stored.dtype), mode="drop")
 
     past_the_end = jnp.iinfo(jnp.int32).max
-    return jax.vmap(jax.vmap(of_row))(entries, newest, jnp.where(live, t[:, None], past_the_end))
+    at = jnp.where(live, t[:, None], past_the_end)
+    return jax.tree.map(lambda old, new: jax.vmap(jax.vmap(of_row))(old, new, at), entries, newest)
