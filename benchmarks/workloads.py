@@ -87,8 +87,8 @@ def workloads(settings: Settings) -> Iterator[Workload]:
 
     t5, prefix = settings.model, DEFAULT_PREFIX
     short = sentences(range(10, 21), 12)
-    yield Workload("short", t5, short, "bleu", 96, (0.3, 0.7, 1.0), 4, prefix=prefix, timed=4)
-    yield questions(settings, 40, 3)
+    yield Workload("short", t5, short, "bleu", 96, (0.3, 0.7, 1.0), 8, prefix=prefix, timed=4)
+    yield questions(settings, 40, 8)
     prompts: list[tuple[str, list[str]]] = [(prompt, []) for prompt in _PROMPTS]
     yield Workload("chat", SMOL, prompts, words, 48, (1.0,), 48, 16, chat=True)
-    yield solutions(settings, 2)
+    yield solutions(settings, 3)

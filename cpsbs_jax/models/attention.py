@@ -6,6 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from cpsbs_jax.common.hardware import tuning
+
+_FEW_KEYS = 8
+
 
 class Memory(NamedTuple):
     """What can be attended to."""
@@ -47,7 +51,13 @@ def attend(
         peak = jnp.maximum(peak, before.peak)
     shares = jnp.exp(scores - peak[..., None])
     grouped = shares.reshape(*grouped.shape[:3], -1).swapaxes(0, 1)
-    values = product(grouped, memory.values, kv_axis=0).swapaxes(0, 1).reshape(n, heads, size)
+    keys = memory.values.shape[1]
+    if n == 1 and keys <= _FEW_KEYS and tuning().piecewise:
+        # As a plain sum it is one pass, where a CPU would copy the values twice for a product.
+        values = sum(grouped[..., i, None] * memory.values[:, i, None, None] for i in range(keys))
+    else:
+        values = product(grouped, memory.values, kv_axis=0)
+    values = jnp.swapaxes(values, 0, 1).reshape(n, heads, size)
     total = shares.sum(axis=-1)
     if before is not None:
         kept = jnp.exp(before.peak - peak)
