@@ -8,9 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cpsbs_jax
+from cpsbs_jax.estimators.intervals.majority import majority_at_k
 from cpsbs_jax.estimators.intervals.pooling import sampling_bar
 from cpsbs_jax.grading.normal_forms import NORMAL_FORMS, plain
 from cpsbs_jax.records.terms import terms_of
+from cpsbs_jax.tasks.answers.chances import majority_chance
 from cpsbs_jax.tasks.spending.right_paths import skeleton
 from cpsbs_jax.text.thoughts import after_thought
 from tests.enumerable import Enumerable, coverage
@@ -73,11 +75,35 @@ def test_no_ceiling_where_other_letters_can_be_right(options):
     assert not any(map(is_narrowed, estimates("b", **options)))
 
 
-def test_no_ceiling_where_thoughts_are_written():
-    thinker = Enumerable([*PIECES[:-1], b"</think>"])
-    found = estimates("b", thinker)
-    assert coverage([each.interval for each in found], chance("b", toy=thinker)) >= 0.93
-    assert sum(map(is_narrowed, found)) < TRIALS / 20
+@pytest.mark.parametrize(
+    ("pieces", "most"),
+    [([b"</think>"], 0), pytest.param([b"</th", b"ink>"], TRIALS, marks=pytest.mark.slow)],
+)
+def test_no_ceiling_where_thoughts_are_written(pieces, most):
+    """The vocabulary shows a whole mark. One in parts shows only in the outputs."""
+    thinker = Enumerable([*PIECES[: -len(pieces)], *pieces])
+    found = cpsbs_jax.answers(thinker.model, [[1]] * TRIALS, ["b"] * TRIALS, **OPTIONS)
+    assert coverage([each.correct["interval"] for each in found], chance("b", toy=thinker)) >= 0.93
+    narrowed = [each for each in found if "interval_of_draws" in each.correct]
+    assert len(narrowed) <= most
+    assert not any("</think>" in s["text"] for each in narrowed for s in each.samples)
+
+
+def test_a_ceiling_leaves_room_for_wrong_votes_that_were_not_found():
+    answers = [{"answer": "b", "probability": 0.1, "interval": [0.1, 0.25], "correct": True}]
+    correct = {"estimate": 0.1, "interval": [0.1, 0.101], "interval_of_draws": [0.1, 0.25]}
+    low, _ = majority_chance(16, answers, correct)["interval"]
+    assert low < majority_at_k(16, np.array([0.1, 0.04]), np.array([True, False]))
+
+
+@pytest.mark.slow
+def test_a_target_error_below_the_ceiling_is_met_by_more_runs():
+    toy = Enumerable([b" b", b" c", b" d", b" e", b" f", b"["])
+    toy.params[:] = [-3, 0, 0, 0, 0, 0, -30]
+    toy.params[1, 0] = np.log([1e-9, 0.1, 0.22, 0.22, 0.22, 0.22, 0.02])  # "[" cannot be followed
+    toy.params[1, 2, 0] = 30  # " b" ends
+    found = cpsbs_jax.estimate(toy.model, [[1]] * 2, ["b"] * 2, target_error=0.015, **OPTIONS)
+    assert [each.warnings for each in found] == [[], []]
 
 
 @settings(derandomize=True, database=None, max_examples=500)

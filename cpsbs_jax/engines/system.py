@@ -18,7 +18,7 @@ from cpsbs_jax.targets.constraints.tokens import padded
 from cpsbs_jax.targets.stop import stop_at
 from cpsbs_jax.targets.target import Target
 from cpsbs_jax.text.chat import begun_answer
-from cpsbs_jax.text.thoughts import NO_THOUGHT, Thought, opens_thought
+from cpsbs_jax.text.thoughts import NO_THOUGHT, Part, Thought, opens_thought
 
 _ENDING = 12  # tokens of a prompt, which show whether it opens a thought
 
@@ -79,6 +79,16 @@ class System:
         prompt = self.model.tokenizer.decode(as_ids(example.ids) or [])
         texts = prompt, str(form.value).replace("\\", ""), self._vocabulary_and_template
         return example.thought.narrowed(lambda mark: any(mark in text for text in texts))
+
+    def may_think(self, example: Example) -> bool:
+        """Whether its prompt, the vocabulary or the chat template shows the mark of a thought."""
+        texts = (
+            self.model.tokenizer.decode(as_ids(example.ids) or []),
+            self._vocabulary_and_template,
+        )
+        marks = (mark.text for mark in example.thought.marks if Part.ANSWER in mark[1:])
+        is_shown = any(mark in text for mark in marks for text in texts)
+        return is_shown or example.in_thought or example.thought_end is not None
 
     @functools.cached_property
     def _vocabulary_and_template(self) -> str:

@@ -150,7 +150,8 @@ def _of_likeliest(record: Answers, correct: Chance) -> Term:
     if not record.answers:
         return _term({"estimate": 0, "variance": 0})
     top, *others = record.answers
-    is_right, (least, most) = top.get("correct", False), correct["interval"] or (0, 1)
+    is_right = top.get("correct", False)
+    least, most = correct.get("interval_of_draws", correct["interval"]) or (0, 1)
     rivals = [answer for answer in others if answer.get("correct") != is_right]
     # An answer that was not found could hold what is left of the other side's chance.
     other_side = 1 - least - record.no_answer_mass if is_right else most

@@ -21,6 +21,7 @@ from cpsbs_jax.engines.flax.scheduler import Scheduler, Size, Unit
 from cpsbs_jax.engines.keys import Seeds
 from cpsbs_jax.engines.memory import Costs
 from cpsbs_jax.engines.protocol import Request, Workload
+from cpsbs_jax.search.cache import packed
 from cpsbs_jax.search.cache.base import Stepper
 from cpsbs_jax.search.chunks import size_in_bytes
 from cpsbs_jax.search.steps import Rules
@@ -95,14 +96,17 @@ class FlaxEngine:
         sizes = {}
         for room in rooms(rules.max_steps):
             whole = min(max(lanes_that_fit(count, room), 1), most)
-            sizes[room] = self._with_spare_lanes(costs, rows, room, length) or Size(whole, whole)
+            shared = self._with_spare_lanes(costs, rows, room, length) if count == 1 else None
+            sizes[room] = shared or Size(whole, whole)
         return count, sizes
 
     def _with_spare_lanes(self, costs: Costs, rows: int, room: int, length: int) -> Size | None:
         """A batch in which finished slots give their rows to other inputs, if that should pay."""
         factor, workload = tuning().lanes_for_long_outputs, self._workload
-        histories, _ = split_histories(self._network.shapes(length, self._limit).cache)
-        if factor == 1 or room == costs.first_room or rows == 1 or not histories:
+        if factor == 1 or room == costs.first_room or rows == 1:
+            return None
+        shared, cache, _ = self._network.shapes(length, self._limit)
+        if not split_histories(cache)[0] or packed.copies_much(shared):
             return None
         with_spares = costs._replace(unit=factor * costs.unit, row=factor * costs.row)
         whole = min(with_spares.units_that_fit(self._allowed, rows, room), self.batch.units)

@@ -87,6 +87,8 @@ class Scheduler:
 
     @property
     def _refill_size(self) -> int:
+        if self._size.lanes > self._size.whole:  # to wait for many whole lanes would undo the gain
+            return self._reader.at_once(self._size.whole)
         return min(self._at_once, self._size.whole)
 
     def _teams(self) -> list[range]:

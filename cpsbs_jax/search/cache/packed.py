@@ -14,6 +14,7 @@ from cpsbs_jax.types import PyTree
 ROWS = "rows"  # the name of the axis that a call is vmapped over
 _TILE = 16  # rows of one lane that read its value together
 _SMALL_BYTES = 1 << 15  # a value up to this size is quicker to copy for each row
+_MOST_COPIED_BYTES = 1 << 16
 
 
 class _ByLane(PerInput):
@@ -65,4 +66,14 @@ def shared_of(shared: PyTree, lane: Array, uncopied: Callable[[PyTree], PerInput
             return uncopied(part.value)
         return take(part, lane)
 
-    return jax.tree.map(of_part, shared, is_leaf=lambda node: isinstance(node, PerInput))
+    return jax.tree.map(of_part, shared, is_leaf=_is_per_input)
+
+
+def copies_much(shared: PyTree) -> bool:
+    """Whether `shared_of` would copy a large part of one input's `shared` for each row."""
+    parts = jax.tree.leaves(shared, is_leaf=_is_per_input)
+    return size_in_bytes([part for part in parts if not _is_per_input(part)]) > _MOST_COPIED_BYTES
+
+
+def _is_per_input(node: object) -> bool:
+    return isinstance(node, PerInput)

@@ -82,7 +82,9 @@ def majority_chance(k: int, answers: list[Answer], correct: Chance) -> Chance:
     if correct["interval"] is None:
         return {"estimate": estimate, "interval": None, "variance": None}
     lows = np.array([(each["interval"] or [0])[0] for each in answers])
-    lows, (least, most) = np.minimum(lows, chances), correct["interval"]
+    lows = np.minimum(lows, chances)
+    # This is also the room for wrong answers that were not found, which no ceiling narrows.
+    least, most = correct.get("interval_of_draws", correct["interval"])
     # What is sure to cast no vote stays out. Outputs without an answer are never right.
     voting = min(chances.sum() + most - least, 1)
     worst = np.where(right, _scaled(chances * right, least), lows)

@@ -141,8 +141,9 @@ class Evaluation(Job[Record]):
             # The pilot is set aside: repeats that had chosen their own number would be biased.
             for line, pilot in draw(portions, Stream.PILOT).items():
                 records = self._recorder.records(self.examples[line - 1], {method: pilot})
-                too_wide = max(map(_half_width, records)) / spending.target_error
-                wanted = _margin(spending.repeats) * spending.repeats * too_wide**2
+                goal, margin = spending.target_error, _margin(spending.repeats)
+                too_wide = max(_half_width(each, goal, margin) for each in records) / goal
+                wanted = margin * spending.repeats * too_wide**2
                 wanted = min(wanted, spending.max_repeats)
                 portions[line] = Portion(max(math.ceil(wanted), spending.repeats))
         return draw(portions, Stream.MAIN)
@@ -205,11 +206,17 @@ def _margin(runs: int) -> float:
     return min(freedom / scipy.special.chdtri(freedom, 0.9), _MOST_MARGIN)
 
 
-def _half_width(record: Record) -> float:
+def _half_width(record: Record, goal: float, margin: float) -> float:
     """The longest side of an interval; infinite if chance leaves it with none, and 0 if blank."""
     assert isinstance(record, Estimate)
     if record.interval is None:
         return math.inf if record.estimate is not None or record.warnings else 0.0
-    # More runs would not close a side that is open.
-    sides = np.abs(np.array(record.interval, float) - np.array(record.estimate, float))
-    return float(np.nan_to_num(sides).max())
+
+    def longest(interval: list) -> float:
+        # More runs would not close a side that is open.
+        sides = np.abs(np.array(interval, float) - np.array(record.estimate, float))
+        return float(np.nan_to_num(sides).max())
+
+    # Nor do they lower a ceiling, so it counts only where the first runs are enough.
+    is_enough = margin**0.5 * longest(record.interval) <= goal
+    return longest(record.interval if is_enough else record.interval_of_draws or record.interval)

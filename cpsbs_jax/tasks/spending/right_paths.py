@@ -37,7 +37,7 @@ def can_follow(system: System, options: GradingOptions) -> bool:
 
 class RightPaths:
     def __init__(self, system: System, options: GradingOptions):
-        self._reader, model = AnswerReader(options), system.model
+        self._system, self._reader, model = system, AnswerReader(options), system.model
         stop_ends = {stop[-1] for stop in system.distribution.stops}
         self._tokens: dict[str, list[int]] = collections.defaultdict(list)  # by skeleton
         self._common: list[Edge] = []
@@ -55,8 +55,8 @@ class RightPaths:
         self._longest = max(map(len, self._tokens), default=0)
 
     def of(self, example: Example) -> Paths:
-        """They say nothing if it has too many answers, or if its outputs begin in a thought."""
-        if example.in_thought or example.thought_end:
+        """They say nothing if it has too many answers, or if its outputs may have thoughts."""
+        if self._system.may_think(example):
             return self._padded([], [], missed=1)
         golds = map(skeleton, self._reader.golds(example) or [""])
         # A place is the set of what is left to write, of each answer that is still possible.
