@@ -83,8 +83,9 @@ class Devices:
         To pad an array that is split, XLA passes parts between neighbours, and all teams must join
         in that. A team whose loop has ended never would.
         """
-        is_at_risk = self.teams > 1 and self.shards > 1
-        return jax.lax.with_sharding_constraint(array, EVERYWHERE) if is_at_risk else array
+        if self.teams == 1 or self.shards == 1:
+            return array
+        return jax.lax.with_sharding_constraint(array, self.sharding(EVERYWHERE))
 
     def place(self, tree: PyTree, spec: PartitionSpec) -> PyTree:
         """Puts values that every host holds in full onto the devices."""
