@@ -86,7 +86,7 @@ def test_the_error_is_reached_with_no_bias_and_few_tokens(goal, trials):
     assert np.mean([each["model_rows"] for each in runs]) < samples * lengths[KINDS].sum()
     covered = coverage([mean.interval for mean in means], truth)
     if goal == 0.004 and 0.85 < covered < 0.93:
-        pytest.xfail("a known shortfall: at this goal, 139 of 150 intervals held")
+        pytest.xfail("30 trials cannot tell; over seeds 0 to 469, 441 intervals held (93.8%)")
     assert covered >= 0.93
 
 
