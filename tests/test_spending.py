@@ -69,8 +69,9 @@ def test_a_gold_answer_is_kept_for_sure():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("goal", "trials"), [(0.02, 150), (0.004, 30)])
+@pytest.mark.parametrize(("goal", "trials"), [(0.02, 150), (0.004, 500)])
 def test_the_error_is_reached_with_no_bias_and_few_tokens(goal, trials):
+    """At a small goal the interval has no room to spare, and 500 trials tell 95% from 93%."""
     chances, lengths = np.transpose(
         [TOY.expected(lambda t: [ends_in_a(t), len(t) / 2], k) for k in range(6)]
     )
@@ -84,10 +85,7 @@ def test_the_error_is_reached_with_no_bias_and_few_tokens(goal, trials):
         assert any("corpus_error" in line for line in each["warnings"]) == (own > goal)
     samples = 1.96**2 * np.mean(chances * (1 - chances)) / len(KINDS) / goal**2
     assert np.mean([each["model_rows"] for each in runs]) < samples * lengths[KINDS].sum()
-    covered = coverage([mean.interval for mean in means], truth)
-    if goal == 0.004 and 0.85 < covered < 0.93:
-        pytest.xfail("30 trials cannot tell; over seeds 0 to 469, 441 intervals held (93.8%)")
-    assert covered >= 0.93
+    assert coverage([mean.interval for mean in means], truth) >= 0.93
 
 
 @pytest.mark.parametrize("kind", [4, pytest.param(0, marks=pytest.mark.slow)])
