@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -76,24 +76,27 @@ class System:
         if example.thought_end or not form:
             return example.thought
         # Each mark multiplies a constraint's states, so it follows only those that are in use.
-        prompt = self.model.tokenizer.decode(as_ids(example.ids) or [])
-        texts = prompt, str(form.value).replace("\\", ""), self._vocabulary_and_template
-        return example.thought.narrowed(lambda mark: any(mark in text for text in texts))
+        written = self._prompt(example), str(form.value).replace("\\", "")
+        return example.thought.narrowed(
+            lambda mark: any(mark in text for text in written) or self._model_shows(mark)
+        )
 
     def may_think(self, example: Example) -> bool:
         """Whether its prompt, the vocabulary or the chat template shows the mark of a thought."""
-        texts = (
-            self.model.tokenizer.decode(as_ids(example.ids) or []),
-            self._vocabulary_and_template,
-        )
+        prompt = self._prompt(example)
         marks = (mark.text for mark in example.thought.marks if Part.ANSWER in mark[1:])
-        is_shown = any(mark in text for mark in marks for text in texts)
+        is_shown = any(mark in prompt or self._model_shows(mark) for mark in marks)
         return is_shown or example.in_thought or example.thought_end is not None
 
+    def _prompt(self, example: Example) -> str:
+        return self.model.tokenizer.decode(as_ids(example.ids) or [])
+
     @functools.cached_property
-    def _vocabulary_and_template(self) -> str:
+    def _model_shows(self) -> Callable[[str], bool]:
+        """Whether the vocabulary or the chat template has a mark. Each is searched for once."""
         vocabulary = b"\0".join(self.model.token_bytes).decode(errors="replace")
-        return vocabulary + self.model.tokenizer.template.source
+        text = vocabulary + self.model.tokenizer.template.source
+        return functools.cache(lambda mark: mark in text)
 
     def target(self, example: Example) -> Target:
         """The example's distribution, in the model's tokens."""

@@ -1,7 +1,7 @@
 """The results of the text-level calls, which are also the records that the command writes."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
@@ -177,6 +177,11 @@ class Chance(TypedDict):
     # Where `interval` is narrower than the draws alone allow, as little that is right can have
     # been missed. Over many inputs that little adds up, so a corpus mean uses this one.
     interval_of_draws: NotRequired[list[float]]
+
+
+def allowed_by_draws(figures: Mapping[str, Figure]) -> Figure:
+    """The interval of a `Chance`, or of an `Estimate`'s fields, before any ceiling narrowed it."""
+    return figures.get("interval_of_draws") or figures.get("interval")
 
 
 class Answer(TypedDict):

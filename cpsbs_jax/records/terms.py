@@ -19,6 +19,7 @@ from cpsbs_jax.records.kinds import (
     Figure,
     Gap,
     StoredTerm,
+    allowed_by_draws,
     as_figure,
     ends_of,
 )
@@ -151,7 +152,7 @@ def _of_likeliest(record: Answers, correct: Chance) -> Term:
         return _term({"estimate": 0, "variance": 0})
     top, *others = record.answers
     is_right = top.get("correct", False)
-    least, most = correct.get("interval_of_draws", correct["interval"]) or (0, 1)
+    least, most = allowed_by_draws(correct) or (0, 1)
     rivals = [answer for answer in others if answer.get("correct") != is_right]
     # An answer that was not found could hold what is left of the other side's chance.
     other_side = 1 - least - record.no_answer_mass if is_right else most
@@ -165,7 +166,7 @@ def _term(figures: Mapping[str, Figure]) -> Term:
     """From the fields of a `Chance`."""
     estimate, variance = (np.array(figures.get(name), float) for name in ("estimate", "variance"))
     bracket = ends_of(figures.get("bracket") or [estimate, estimate])
-    interval = figures.get("interval_of_draws") or figures.get("interval") or bracket
+    interval = allowed_by_draws(figures) or bracket
     low, high = np.array(interval, float)
     with np.errstate(invalid="ignore"):  # an open side has no excess
         sides = np.maximum([bracket[0] - low, high - bracket[1]], 0)

@@ -189,14 +189,14 @@ class InspectLog(Log):
 
 def _read(path: Path, is_zipped: bool, with_texts: bool) -> tuple[EvalLog, Sequence[_Logged]]:
     """The summaries of a zipped log have the scores, and are far quicker to read than the rest."""
-    if is_zipped and not with_texts:
+    if not is_zipped:
+        log = read_eval_log(_without_events(path), format="json")
+        return log, log.samples or []
+    if not with_texts:
         summaries = read_eval_log_sample_summaries(path, "eval")
         if not any(_question_of(each).endswith(_SHORTENED) for each in summaries):
             return read_eval_log(path, header_only=True, format="eval"), summaries
-    if is_zipped:
-        log = read_eval_log(path, format="eval")
-    else:
-        log = read_eval_log(_without_events(path), format="json")
+    log = read_eval_log(path, format="eval")
     return log, log.samples or []
 
 

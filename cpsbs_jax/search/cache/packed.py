@@ -14,7 +14,7 @@ from cpsbs_jax.types import PyTree
 ROWS = "rows"  # the name of the axis that a call is vmapped over
 _TILE = 16  # rows of one lane that read its value together
 _SMALL_BYTES = 1 << 15  # a value up to this size is quicker to copy for each row
-_MOST_COPIED_BYTES = 1 << 16
+_MOST_COPIED_BYTES = 1 << 16  # with more to copy for each row, sharing the rows would not pay
 
 
 class _ByLane(PerInput):

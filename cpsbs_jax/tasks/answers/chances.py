@@ -7,7 +7,7 @@ from cpsbs_jax.estimators.intervals.majority import majority_at_k
 from cpsbs_jax.estimators.intervals.pass_at_k import pass_at_k
 from cpsbs_jax.estimators.intervals.runs import WeightedRuns
 from cpsbs_jax.estimators.intervals.single_run import Draws
-from cpsbs_jax.records.kinds import Answer, Chance, as_figure
+from cpsbs_jax.records.kinds import Answer, Chance, allowed_by_draws, as_figure
 
 
 def as_chance(finding: Finding) -> Chance:
@@ -84,7 +84,7 @@ def majority_chance(k: int, answers: list[Answer], correct: Chance) -> Chance:
     lows = np.array([(each["interval"] or [0])[0] for each in answers])
     lows = np.minimum(lows, chances)
     # This is also the room for wrong answers that were not found, which no ceiling narrows.
-    least, most = correct.get("interval_of_draws", correct["interval"])
+    least, most = allowed_by_draws(correct)
     # What is sure to cast no vote stays out. Outputs without an answer are never right.
     voting = min(chances.sum() + most - least, 1)
     worst = np.where(right, _scaled(chances * right, least), lows)

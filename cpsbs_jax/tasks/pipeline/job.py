@@ -14,7 +14,7 @@ from cpsbs_jax.engines.keys import Stream
 from cpsbs_jax.engines.model import Model
 from cpsbs_jax.engines.system import System
 from cpsbs_jax.integrations.lm_eval.borrowed import Borrowed, borrow
-from cpsbs_jax.records.kinds import Estimate, Sample
+from cpsbs_jax.records.kinds import Estimate, Sample, allowed_by_draws
 from cpsbs_jax.records.notes import Notes
 from cpsbs_jax.records.saved import Saved
 from cpsbs_jax.records.store import OutputOptions, stored_notes
@@ -219,4 +219,4 @@ def _half_width(record: Record, goal: float, margin: float) -> float:
 
     # Nor do they lower a ceiling, so it counts only where the first runs are enough.
     is_enough = margin**0.5 * longest(record.interval) <= goal
-    return longest(record.interval if is_enough else record.interval_of_draws or record.interval)
+    return longest(record.interval if is_enough else allowed_by_draws(vars(record)))

@@ -59,20 +59,20 @@ class RightPaths:
         if self._system.may_think(example):
             return self._padded([], [], missed=1)
         golds = map(skeleton, self._reader.golds(example) or [""])
-        # A place is the set of what is left to write, of each answer that is still possible.
-        places = [frozenset(article + gold for gold in golds for article in _ARTICLES)]
-        numbers, edges = {places[0]: START}, list[Edge]()
-        for place in places:
-            starts = {rest[: n + 1] for rest in place for n in range(min(len(rest), self._longest))}
+        # A node is the set of what is left to write, of each answer that is still possible.
+        nodes = [frozenset(article + gold for gold in golds for article in _ARTICLES)]
+        numbers, edges = {nodes[0]: START}, list[Edge]()
+        for node in nodes:
+            starts = {rest[: n + 1] for rest in node for n in range(min(len(rest), self._longest))}
             for start in sorted(starts & self._tokens.keys()):
-                left = frozenset(rest[len(start) :] for rest in place if rest.startswith(start))
+                left = frozenset(rest[len(start) :] for rest in node if rest.startswith(start))
                 if left not in numbers:
-                    numbers[left] = len(places)
-                    places.append(left)
-                edges += [(numbers[place], token, numbers[left]) for token in self._tokens[start]]
+                    numbers[left] = len(nodes)
+                    nodes.append(left)
+                edges += [(numbers[node], token, numbers[left]) for token in self._tokens[start]]
             if len(edges) > _MOST_EDGES:
                 return self._padded([], [], missed=1)
-        return self._padded(edges, ["" in place for place in places])
+        return self._padded(edges, ["" in node for node in nodes])
 
     def _padded(self, edges: list[Edge], is_whole: list[bool], missed: float = 0) -> Paths:
         spare = [(OFF, 0, OFF)] * (_MOST_EDGES - len(edges))
