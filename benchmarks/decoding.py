@@ -44,7 +44,7 @@ def run(settings: Settings) -> list[Row]:
             for row in group:
                 for name in sorted({"ms/step", "s/sentence"} & row.keys()):
                     row[f"{name} over {names[0]}"] = row[name] / group[0][name]
-                row["share of the limit"] = k * least / row["ms/step"]
+                row["share in products"] = k * least / row["ms/step"]
             rows += group
     return rows
 

@@ -3,7 +3,8 @@
 The jobs of `gain` are "8 bits", "careful" and "unlike". Its figures are for a table of 64 rows. If
 `--inputs` is fewer, those rows are repeated to make 64, and the times are scaled. A variance comes
 from the draws within each row. Compiling is left out of the times. The unlike model runs on the
-rows of the trial alone, as the others would not be scored.
+rows of the trial alone, as the others would not be scored. `compare`'s half-widths are the narrower
+of those with a shared seed and with two seeds.
 """
 
 import pickle
@@ -133,7 +134,12 @@ def _gain_on(variant: str, a: Contender, entry: Entry, steps: _Steps) -> Row:
     # share a's draws, so this is a little low, and it is rough on few rows.
     errors = plain.gaps.estimate - versus.gaps.estimate
     same_seed_variance = np.mean(errors**2) / _ROWS if not trial.has_given_up else apart_variance
-    here, plain_here = (np.ptp(each.interval()) / 2 for each in (versus, plain))
+    # `compare` allows for the worst correlation under a shared seed, so two seeds can beat it.
+    here, *of_compare = (np.ptp(each.interval()) / 2 for each in (versus, plain, apart))
+    on_others, *compare_on_others = (
+        np.ptp(each.interval_over_inputs()) / 2 for each in (versus, plain, apart)
+    )
+    plain_here = min(of_compare)
     return {
         "variant": variant,
         "rows run": len(lines),
@@ -147,8 +153,8 @@ def _gain_on(variant: str, a: Contender, entry: Entry, steps: _Steps) -> Row:
         "seconds": seconds,
         "compare's seconds": plain_seconds,
         "sooner": plain_here**2 * plain_seconds / (here**2 * seconds),
-        "half-width on others": np.ptp(versus.interval_over_inputs()) / 2,
-        "compare's on others": np.ptp(plain.interval_over_inputs()) / 2,
+        "half-width on others": on_others,
+        "compare's on others": min(compare_on_others),
     }
 
 

@@ -178,7 +178,7 @@ def compare(
         b: The same for another model or prompt. Inputs pair up by id, or else by line.
         *more: Further runs, each of which is set against a. The intervals then hold all at once.
         metric: The one that comes first, and so decides.
-        cluster_field: For logs: rows are one draw if they agree in this field of their documents.
+        cluster_field: For logs: rows that agree in this field of their documents are one cluster.
         margin: With it, each run's first record has a `verdict`: "pass" if it is worse than a by
             less than this, "fail" if by more, and "undecided" if the interval allows both.
         on_these_inputs: The verdict goes by `interval`, and not by `interval_over_inputs`.

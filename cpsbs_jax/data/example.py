@@ -36,7 +36,7 @@ class Example:
     text: str = ""  # the question as records and metrics show it, once that is known
     choices: Choices | None = None  # its own options; the references are then their labels
     group: str | None = None
-    cluster: str | None = None  # rows with the same one are one draw from the world
+    cluster: str | None = None  # rows with the same one are one observation
     in_thought: bool = False  # whether the prompt opens a thought, which the output has to close
     thought_end: str | None = None  # the user's own mark; `in_thought` is then set too
     # These two are for a task of another tool, which has rules of its own.

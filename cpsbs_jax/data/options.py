@@ -52,7 +52,7 @@ class TableOptions(FileOptions):
     json_schema_field: str | None = option(None, str, "The field with each row's own schema.")
     group_field: str | None = option(None, str, "Also give corpus means for each of its values.")
     cluster_field: str | None = option(
-        None, str, "Rows with the same value here, such as a passage, count as one draw."
+        None, str, "Rows with the same value here, such as a passage, count as one observation."
     )
     system: str | None = option(None, str, "A system message.")
     thought_end: str | None = option(

@@ -1,4 +1,4 @@
-"""Which inputs are one draw from the world."""
+"""Which inputs are one observation."""
 
 import copy
 from collections.abc import Sequence

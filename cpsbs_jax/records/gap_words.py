@@ -194,12 +194,14 @@ def noise(gap: Comparison) -> str:
 
 
 def how_measured(comparisons: Sequence[Comparison]) -> list[str]:
-    """Sentences on what the intervals rest on, where that is not one draw for each input."""
+    """Sentences on what the intervals rest on, where that is not one observation for each input."""
     first, *others = deciding(comparisons)
     sentences = []
     if first.clusters:
         inputs, clusters = counted(first.inputs, "input"), counted(first.clusters, "cluster")
-        sentences.append(f"The {inputs} are in {clusters}, and each cluster counts as one draw.")
+        sentences.append(
+            f"The {inputs} are in {clusters}, and each cluster counts as one observation."
+        )
     if first.unreached:
         table = first.inputs + first.unreached
         sentences.append(f"It stopped after {first.inputs:,} of the {table:,} inputs.")

@@ -158,7 +158,7 @@ class Estimate:
     effort: float | None = added()  # under `corpus_error`: one over the weight of a draw
     # Of a corpus mean of `answers`: on how many inputs only more budget would settle the figure.
     unsettled: int | None = added()
-    cluster: str | None = added()  # inputs with the same one are one draw from the world
+    cluster: str | None = added()  # inputs with the same one are one observation
     prompt_sha256: str | None = added()  # where `source` is not all that the model was asked
     interval_of_draws: list[Figure] | None = added()  # see `Chance`
 

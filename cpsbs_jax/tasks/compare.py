@@ -40,7 +40,9 @@ MOST_RUNS = 100
 class ReadingOptions(FileOptions):
     metric: str | None = option(None, str, "The metric that comes first, and so decides.")
     cluster_field: str | None = option(
-        None, str, "For logs: rows are one draw if they agree in this field of their documents."
+        None,
+        str,
+        "For logs: rows are one observation if they agree in this field of their documents.",
     )
 
 

@@ -142,7 +142,7 @@ class MeanGap:
 
     Attributes:
         gaps: Those of the rows that were reached, for a plain metric or one of `components`.
-        clusters: [N], whole numbers. Rows with the same one are one draw from the world.
+        clusters: [N], whole numbers. Rows with the same one are one observation.
         scale: How large a gap can be.
         risk: The chance that an interval misses: `RISK`, divided by the runs and the looks.
         unreached: How many more rows the table has. The others must have been taken at random.

@@ -104,7 +104,7 @@ def over_inputs(
 ) -> Pair | None:
     """The interval for the mean on other inputs like these, from their brackets [inputs, 2, ...].
 
-    Inputs with the same number, from 0, in `clusters` [inputs] are one draw. The draws' spread
+    Inputs with the same number, from 0, in `clusters` [inputs] are one observation. Their spread
     holds the sampling error too. The interval is never narrower than that on these inputs, `here`.
     """
     sizes = np.bincount(clusters)

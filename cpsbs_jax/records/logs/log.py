@@ -52,7 +52,7 @@ class Log(abc.ABC):
         return {"settings": {"model": self.model, "task": self.task, "tool": self.tool}}
 
     def records(self, cluster_field: str | None = None) -> list[Estimate]:
-        """The `estimates`. Rows that agree in their `cluster_field` are one draw from the world."""
+        """The `estimates`. Rows that agree in their `cluster_field` are one observation."""
         if cluster_field is None:
             return list(self.estimates())
         options = TableOptions(cluster_field=cluster_field)
