@@ -11,7 +11,7 @@ import pytest
 from scipy import special
 
 import cpsbs_jax
-from cpsbs_jax.engines.flax.scorer import FlaxScorer
+from cpsbs_jax.engines.flax.group_scorer import GroupScorer
 from cpsbs_jax.engines.keys import Stream
 from cpsbs_jax.estimators import overlap
 from cpsbs_jax.estimators.intervals.gaps import Gaps, MeanGap, Scale
@@ -374,9 +374,9 @@ def test_a_variant_that_changes_the_rows_or_the_grading_is_refused(variant, comp
 def test_outputs_are_scored_in_groups_that_read_their_source_once(
     tiny_model, monkeypatch, options, groups
 ):
-    shapes, score = [], FlaxScorer._score_groups
+    shapes, score = [], GroupScorer._score_groups
     monkeypatch.setattr(
-        FlaxScorer, "_score_groups", lambda *given: shapes.append(given[2]) or score(*given)
+        GroupScorer, "_score_groups", lambda *given: shapes.append(given[2]) or score(*given)
     )
     sampler = cpsbs_jax.Sampler(tiny_model, k=8, temperature=0.7, **options)
     asked = ["a b c", "d e"]
