@@ -2,19 +2,27 @@
 
 import sys
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cpsbs_jax
+from cpsbs_jax.data.examples import examples_of
+from cpsbs_jax.engines.options import Distribution, Resources
+from cpsbs_jax.engines.system import System
 from cpsbs_jax.estimators.intervals.majority import majority_at_k
 from cpsbs_jax.estimators.intervals.pooling import sampling_bar
 from cpsbs_jax.grading.normal_forms import NORMAL_FORMS, plain
+from cpsbs_jax.grading.options import GradingOptions
 from cpsbs_jax.records.terms import terms_of
+from cpsbs_jax.strategies.answer_paths import ANYWHERE, OFF, START, UNKNOWN, Paths
+from cpsbs_jax.strategies.floor_pivotal import FloorAndWanted, FloorPivotal
 from cpsbs_jax.tasks.answers.chances import majority_chance
-from cpsbs_jax.tasks.spending.right_paths import skeleton
+from cpsbs_jax.tasks.spending.right_paths import RightPaths, skeleton
 from cpsbs_jax.text.thoughts import after_thought
+from tests import toys
 from tests.enumerable import Enumerable, coverage
 from tests.support import assert_mean
 
@@ -27,17 +35,27 @@ TOY.params[..., 6:] -= 3  # the last three cannot be followed, and are rare in r
 OPTIONS = {"metric": "exact_match", "budget": 16, "max_new_tokens": 5, "cut": "text"}
 
 
-def chance(gold, stop=None, toy=TOY):
+def right_outputs(gold, stop=None, toy=TOY):
     def is_right(tokens):
         text = toy.written(tokens).decode(errors="replace")
         said = after_thought(text.split(stop)[0] if stop else text)
         return said is not None and plain(said) == plain(gold)
 
-    return sum(p for tokens, p in toy.outputs().items() if is_right(tokens))
+    return {tokens: p for tokens, p in toy.outputs().items() if is_right(tokens)}
+
+
+def chance(gold, stop=None, toy=TOY):
+    return sum(right_outputs(gold, stop, toy).values())
 
 
 def estimates(gold, toy=TOY, **options):
     return cpsbs_jax.estimate(toy.model, [[1]] * TRIALS, [gold] * TRIALS, **OPTIONS | options)
+
+
+def paths_to(gold, stop=None, toy=TOY):
+    system = System(toy.model, Distribution(stop=stop, max_new_tokens=5), Resources())
+    (example,) = system.read(examples_of([[1]], [gold]))
+    return RightPaths(system, GradingOptions()).of(example)
 
 
 def is_narrowed(record):
@@ -55,6 +73,48 @@ def test_the_ceiling_is_never_below_the_truth(gold, stop):
     assert len(narrowed) > TRIALS / 2
     assert all(exact <= each.interval[1] < each.interval_of_draws[1] for each in narrowed)
     assert coverage([each.interval for each in found], exact) >= 0.93
+
+
+@pytest.mark.parametrize(("gold", "stop"), [("bc", None), ("bé", None), ("bc", ".")])
+def test_the_paths_hold_every_right_output(gold, stop):
+    """The ceiling has some slack, which would hide a rare spelling that the paths lack."""
+    paths = paths_to(gold, stop)
+    edges = {(source, token): target for source, token, target in zip(*paths[:3], strict=True)}
+
+    def could_be_right(tokens):
+        node = START
+        for token in tokens:
+            target = edges.get((node, token), edges.get((ANYWHERE, token), OFF))
+            if target in (OFF, UNKNOWN):
+                return target == UNKNOWN
+            node = node if target == ANYWHERE else target
+            if stop and stop.encode() in TOY.written([token]):
+                break
+        return paths.is_whole[node]
+
+    assert all(map(could_be_right, right_outputs(gold, stop)))
+    assert not could_be_right((4, 2, 0)) and not could_be_right((2, 0))  # "c b", and " b"
+
+
+@pytest.mark.parametrize(
+    ("edges", "start"),
+    [
+        ([(START, 3, UNKNOWN), (OFF, 0, OFF), (OFF, 0, OFF)], (3,)),
+        ([(START, 2, 1), (1, 1, 2), (2, 2, 3)], (2, 1, 2)),  # the limit cuts it before it is whole
+    ],
+)
+def test_what_could_be_right_is_found_or_counted_as_dropped(edges, start):
+    def for_each_run(array):
+        return np.broadcast_to(array, (1, toys.BLOCK, *np.shape(array)))
+
+    paths = Paths(*np.array(edges, np.int32).T, np.zeros(4, bool), np.float32(0))
+    given = FloorAndWanted(np.float32(0), np.zeros((0, 3), np.int32), paths)
+    beams = toys.run(FloorPivotal(4), runs=toys.BLOCK, given=jax.tree.map(for_each_run, given))
+    exact = toys.prefix_masses(toys.TOY.enumerate(toys.PARAMS))[start]
+    is_missed = np.array([start not in found for found in toys.sequences(beams)])
+    dropped = beams.report["could_be_right"]
+    assert dropped[is_missed].min() == pytest.approx(exact, rel=1e-4)
+    assert not dropped[~is_missed].any()
 
 
 def test_a_corpus_mean_keeps_the_allowance_of_the_draws():
@@ -82,6 +142,7 @@ def test_no_ceiling_where_other_letters_can_be_right(options):
 def test_no_ceiling_where_thoughts_are_written(pieces, most):
     """The vocabulary shows a whole mark. One in parts shows only in the outputs."""
     thinker = Enumerable([*PIECES[: -len(pieces)], *pieces])
+    assert paths_to("b", toy=thinker).missed == (len(pieces) == 1)
     found = cpsbs_jax.answers(thinker.model, [[1]] * TRIALS, ["b"] * TRIALS, **OPTIONS)
     assert coverage([each.correct["interval"] for each in found], chance("b", toy=thinker)) >= 0.93
     narrowed = [each for each in found if "interval_of_draws" in each.correct]

@@ -69,6 +69,7 @@ def test_a_gold_answer_is_kept_for_sure():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 @pytest.mark.parametrize(("goal", "trials"), [(0.02, 150), (0.004, 500)])
 def test_the_error_is_reached_with_no_bias_and_few_tokens(goal, trials):
     """At a small goal the interval has no room to spare, and 500 trials tell 95% from 93%."""

@@ -19,6 +19,7 @@ from cpsbs_jax.search.cache import cache_kind
 from cpsbs_jax.search.cache.base import Cache, Children, Stepper
 from cpsbs_jax.search.cache.shared_rows import SharedRows
 from cpsbs_jax.search.chunks import take, zeros
+from cpsbs_jax.search.steps import Prediction, Rules
 from cpsbs_jax.types import Decoder, PyTree
 
 
@@ -120,14 +121,23 @@ def shapes(
     With `places`, only so many of their rows can be live at once.
     """
     entries, state = split_histories(one.cache)
-    prediction = jax.eval_shape(stepper.predict, one.logits, state)
+    prediction, runs = _first_step.eval_shape(
+        stepper.decoder, room, stepper.rules, one.logits, state, starts
+    )
     rows = starts.active.shape[1] * stepper.rules.strategy.k
     sizes = Cache(one.shared, prediction, state, entries), count, rows, room
     cache = SharedRows.with_places(*sizes, places) if places else cache_kind().shapes(*sizes)
-    init = functools.partial(batch.init, stepper.rules, like=prediction, room=room)
-    runs = jax.eval_shape(init, *starts)
     runs = jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), runs)
-    return Lanes(runs, cache, jax.eval_shape(lambda: jnp.zeros(count, jnp.int32)))
+    return Lanes(runs, cache, jax.ShapeDtypeStruct((count,), jnp.int32))  # type: ignore[arg-type]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _first_step(
+    decoder: Decoder, room: int, rules: Rules, logits: Array, state: PyTree, starts: Starts
+) -> tuple[Prediction, Runs]:
+    """Only its shapes are used. It is jitted so that JAX remembers them from call to call."""
+    prediction = Stepper(decoder, None, rules).predict(logits, state)
+    return prediction, batch.init(rules, *starts, prediction, room)
 
 
 def blank(like: Lanes) -> Lanes:
