@@ -149,7 +149,10 @@ def _pack(used: Array, token: Array, t: Array) -> _Work:
     order = jnp.argsort(-t).astype(jnp.int32)
     ends = jnp.cumsum(used[order])
     width = _WIDE if token.size >= _WORTH_WIDE else _NARROW
-    places = jnp.arange(-(-token.size // width) * width, dtype=jnp.int32)
+    size = -(-token.size // width) * width
+    # A wide call on all of the work would not depend on its loop. XLA would then move it out of
+    # the loop, and make it at every step, even for a single row.
+    places = jnp.arange(size + (size == _WIDE), dtype=jnp.int32)
     index = jnp.minimum(places, ends[-1] - 1)
     rank = jnp.searchsorted(ends, index, side="right", method="compare_all")
     lane = order[rank]
