@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from unittest import mock
 
 import jax
@@ -100,3 +101,15 @@ def test_training_asks_for_a_fixed_order_of_sums_unless_the_user_chose(monkeypat
     process.be_repeatable()
     added = ["--xla_gpu_deterministic_ops=true"] * (own == "--other")
     assert os.environ["XLA_FLAGS"].split() == [own, *added]
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_a_cpu_makes_no_wide_call_unless_enough_rows_are_live(monkeypatch):
+    """With 40 rows one wide call covers them all, and XLA must still leave it in its own loop."""
+    monkeypatch.setattr(hardware, "chosen", hardware.CPU)
+    params = jax.eval_shape(MODEL.init, jax.random.key(0))
+    program = loop(MODEL, BeamSearch(20), 4).lower(params).compile().as_text()
+    wide = [body for body in program.split("\n\n") if re.search(r"f32\[64,\S+ dot\(", body)]
+    # The body of the beam loop is the one that sorts the slots.
+    assert wide and not any(" sort(" in body for body in wide)

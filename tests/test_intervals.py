@@ -27,7 +27,8 @@ def plain(*texts):
     return [{"texts": list(own)} for own in texts]
 
 
-@pytest.mark.parametrize("pattern", first_is_fast([".*ab.*", "-?[12]{3,5}"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("pattern", [".*ab.*", "-?[12]{3,5}"])
 def test_intervals_under_a_constraint_cover_and_are_not_too_wide(pattern):
     texts = ((DIGITS.written(y).decode(), p) for y, p in DIGITS.outputs().items())
     inside = np.array([(p, count_of_2(text)) for text, p in texts if re.fullmatch(pattern, text)])

@@ -117,6 +117,7 @@ def test_what_could_be_right_is_found_or_counted_as_dropped(edges, start):
     assert not dropped[~is_missed].any()
 
 
+@pytest.mark.slow
 def test_a_corpus_mean_keeps_the_allowance_of_the_draws():
     found = estimates("bc")
     narrowed = next(filter(is_narrowed, found))
@@ -135,9 +136,10 @@ def test_no_ceiling_where_other_letters_can_be_right(options):
     assert not any(map(is_narrowed, estimates("b", **options)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pieces", "most"),
-    [([b"</think>"], 0), pytest.param([b"</th", b"ink>"], TRIALS, marks=pytest.mark.slow)],
+    [([b"</think>"], 0), ([b"</th", b"ink>"], TRIALS)],
 )
 def test_no_ceiling_where_thoughts_are_written(pieces, most):
     """The vocabulary shows a whole mark. One in parts shows only in the outputs."""

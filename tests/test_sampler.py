@@ -29,6 +29,7 @@ def test_calls_are_independent_and_compile_once():
     assert chi_square_p(neighbours, together) > LEVEL
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_the_series_that_sample_gives(tiny_model):
     options, sources = {"k": 3, "max_new_tokens": 4, "seed": 5}, ["a b c", "", "d e"]
     sampler = cpsbs_jax.Sampler(tiny_model, **options)

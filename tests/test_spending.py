@@ -89,7 +89,8 @@ def test_the_error_is_reached_with_no_bias_and_few_tokens(goal, trials):
     assert coverage([mean.interval for mean in means], truth) >= 0.93
 
 
-@pytest.mark.parametrize("kind", [4, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [4, 0])
 def test_a_pilot_that_counts_leaves_no_bias(kind):
     """Each input's own pilot has a large say in the size of its second round here."""
     truth = TOY.expected(ends_in_a, kind)

@@ -105,6 +105,7 @@ def test_identical_draws_are_not_presented_as_certainty(tiny_model):
     assert set(record.values) == {0} and record.interval[0] == 0 < record.interval[1]
 
 
+@pytest.mark.slow
 def test_a_line_depends_on_its_number_and_not_on_its_batch(tiny_model):
     short, long = "a b", "c d e f " * 12
     options = {"method": "cpsbs", "k": 3, "max_new_tokens": 12, "seed": 5}
